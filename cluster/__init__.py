@@ -1,0 +1,1 @@
+"""The loops that drive every stage, and where their workers run."""

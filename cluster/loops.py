@@ -1,0 +1,45 @@
+"""The training loops."""
+
+from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.folder import Summary
+from contour_rl.cluster.hosts import start_hosts
+from contour_rl.cluster.placement import choose_engine, place
+from contour_rl.cluster.run import Run
+from contour_rl.cluster.teams import Learners, Rewards, Rollouts
+from contour_rl.monitor.terminal import say
+from contour_rl.policy.config import require_contour_head
+
+
+def train(config: TrainRun) -> Summary:
+    """Stage III: DECT-GRPO."""
+    require_contour_head(config.model)
+    with Run(config) as run, start_hosts(config.cluster) as hosts:
+        placement = place(hosts.gpus, config.learner.workers, config.rollout.workers)
+        rollouts = Rollouts(hosts, config, placement.rollout_gpus, choose_engine(config.rollout, placement))
+        rewards = Rewards(hosts, config)
+        learners = Learners(hosts, config, placement.learner_gpus)
+
+        run.resume(learners)
+        rollouts.publish(run.step, learners.weights())
+        gap = rollouts.check_against(learners, run.sample(run.step + 1))
+        say(f"The {rollouts.engine} engine's log-probs are {gap:.1e} from the learner's.")
+
+        for step in run.steps(learners):
+            samples = run.sample(step)
+            groups, views = rollouts.roll_out(step, samples)
+            scores = rewards.score(groups)
+            tally = learners.update(step, list(zip(groups, views, scores, strict=True)))
+            rollouts.publish(step, learners.weights())
+            run.record(tally, expressions=len(samples), rollouts=len(samples) * config.rollout.rollouts_per_group)
+        return run.finish(learners)
+
+
+def sft(config: SftRun) -> Summary:
+    """Stages I and II."""
+    with Run(config) as run, start_hosts(config.cluster) as hosts:
+        learners = Learners(hosts, config, place(hosts.gpus, config.learner.workers).learner_gpus)
+        run.resume(learners)
+        for step in run.steps(learners):
+            samples = run.sample(step)
+            run.record(learners.update(step, samples), expressions=len(samples))
+        return run.finish(learners)

@@ -1,0 +1,50 @@
+"""What is built inside each worker. Imports wait until then, so a driver with Ray never loads torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
+
+if TYPE_CHECKING:
+    from contour_rl.cluster.member import Member
+    from contour_rl.policy.model import Policy
+    from contour_rl.reward.worker import RewardWorker
+    from contour_rl.rollout.worker import RolloutWorker
+
+
+def learner(config: SftRun | TrainRun, rank: int, rendezvous: str) -> Member:
+    from contour_rl.cluster.member import Member
+    from contour_rl.learner.engine import join
+    from contour_rl.learner.grpo import Grpo
+    from contour_rl.sft.objective import Supervised
+
+    policy = _policy(config)
+    join(rank, config.learner.workers, rendezvous, policy.device)
+    if isinstance(config, SftRun):
+        return Member(Supervised(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
+    grpo = Grpo(policy, config.grpo, config.rollout.temperature, config.rollout.action_noise, config.seed)
+    return Member(grpo, config.learner, config.steps)
+
+
+def rollout_worker(config: TrainRun, engine: str, scratch: str) -> RolloutWorker:
+    from contour_rl.rollout.engines import start_engine
+    from contour_rl.rollout.worker import RolloutWorker
+
+    policy = _policy(config)
+    policy.add_adapter(config.seed)
+    return RolloutWorker(policy, start_engine(engine, policy, config.rollout, scratch), config.rollout, config.seed)
+
+
+def reward_worker(config: TrainRun) -> RewardWorker:
+    from contour_rl.reward.worker import RewardWorker
+
+    return RewardWorker(config.scoring, config.grpo.estimator)
+
+
+def _policy(config: RunConfig) -> Policy:
+    from contour_rl.policy.checkpoint import load_policy
+    from contour_rl.policy.device import compute_dtype, default_device
+
+    device = default_device()
+    return load_policy(config.model, device, compute_dtype(config.precision, device), config.seed)

@@ -1,0 +1,1 @@
+"""Samples, masks, the records that stages hand over, importers, the Parquet store and the sampler."""

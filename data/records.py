@@ -1,0 +1,87 @@
+"""What the stages hand over. An instance is one box of one answer; a group lists them answer by answer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from contour_rl.data.answers import Answer, box_count
+from contour_rl.data.masks import Rle
+from contour_rl.data.sample import Sample
+
+Estimator = Literal["shared", "paired", "vertex"]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A fixed share of a step's work. Its samples fill the slots from `first_slot` on."""
+
+    step: int
+    first_slot: int
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    answer: Answer
+    log_probs: np.ndarray
+    """Of the answer's decisions, from the worker's own torch pass under the weights that sampled it."""
+    engine_log_probs: np.ndarray
+    """The same, as the engine that sampled it reported them."""
+    injected: bool = False
+    """Whether it is a refusal put in the place of a sampled answer."""
+
+
+@dataclass(frozen=True)
+class Contours:
+    """The trajectories of a group's instances. The vertex axis is padded to the model's largest ring."""
+
+    vertex_counts: np.ndarray
+    actions: np.ndarray
+    """[instances, cycles, vertices, chunk, 2]"""
+    log_probs: np.ndarray
+    """[instances, cycles, vertices, chunk]"""
+    routes: np.ndarray
+    """[instances, cycles, layers]"""
+    sampled: np.ndarray
+    """The final rings as fractions of the photo, [instances, vertices, 2]."""
+    calm: np.ndarray
+    """The same for noise-free actions."""
+
+
+@dataclass(frozen=True)
+class Group:
+    sample: Sample
+    version: int
+    """The step after which the weights that made it were published."""
+    rollouts: list[Rollout]
+    contours: Contours
+
+    @property
+    def spans(self) -> list[slice]:
+        """The instances of each rollout."""
+        counts = [box_count(rollout.answer) for rollout in self.rollouts]
+        return [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts).tolist(), strict=True)]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A group's rewards: from the sampled contours for the `shared` estimator, and from the calm ones otherwise."""
+
+    rewards: np.ndarray
+    """[rollouts]"""
+    credits: np.ndarray
+    """[instances]"""
+    touching: np.ndarray
+    """[instances]: whether it overlaps a target."""
+    gains: np.ndarray
+    """The credit that the noise earned: [instances, 1] for `paired`, [instances, vertices] for `vertex`."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    boxes: np.ndarray
+    """[instances, 4], as fractions of the photo."""
+    masks: list[Rle]
+    paths: list[np.ndarray]
+    """Each contour from the ellipse on, [1 + steps, vertices, 2], as fractions of the photo."""

@@ -1,0 +1,1 @@
+"""The DeepSpeed engine, advantages and the DECT-GRPO loss."""

@@ -1,0 +1,42 @@
+"""Settings of the learner. Defaults are the paper's stage III."""
+
+import math
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from contour_rl.data.records import Estimator
+from contour_rl.data.settings import Settings
+
+
+class LearnerConfig(Settings):
+    workers: PositiveInt = 1
+    """DeepSpeed ranks, each with a GPU where there are any."""
+    tokens_per_micro_batch: PositiveInt = 2048
+    """Bounds memory, and leaves the gradient as it is. A photo and its expressions are never split."""
+    vlim_rate: NonNegativeFloat = 2e-6
+    contour_rate: NonNegativeFloat = 1e-5
+    warmup_steps: NonNegativeInt = 50
+    final_rate_share: float = Field(1.0, ge=0, le=1)
+    """A cosine takes the rates down to this share by the last step."""
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    """The VLIM and the contour head are each clipped to this."""
+
+    def rates(self, step: int, steps: int) -> dict[str, float]:
+        """By branch. Steps count from 1."""
+        decayed = max(0, step - self.warmup_steps) / max(1, steps - self.warmup_steps)
+        share = self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * decayed)) / 2
+        share *= min(1, step / max(1, self.warmup_steps))
+        return {"vlim": share * self.vlim_rate, "contour": share * self.contour_rate}
+
+
+class GrpoConfig(Settings):
+    estimator: Estimator = "vertex"
+    """How the contour's actions get their advantages."""
+    clip: PositiveFloat = 0.2
+    """How far the ratio may stray from 1 before a decision stops pulling."""
+    kl: NonNegativeFloat = 0.02
+    """The weight of the grounding branch's KL term."""
+    reference: Literal["initial", "no_lora"] = "initial"
+    """The VLIM as the stage began, or the current one with LoRA off."""

@@ -1,0 +1,154 @@
+"""The DECT-GRPO loss: a clipped surrogate on the answer's tokens, and another on the contour's actions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from contour_rl.data.answers import REFUSAL, Answer
+from contour_rl.data.records import Group, Score
+from contour_rl.data.sample import Sample
+from contour_rl.data.tally import Tally
+from contour_rl.learner.advantages import Advantages, advantages
+from contour_rl.learner.config import GrpoConfig
+from contour_rl.policy.model import Policy, is_base, is_lora
+from contour_rl.policy.packing import Query
+from contour_rl.policy.readout import read_out
+from contour_rl.policy.views import View
+from contour_rl.policy.vlim import Reading
+
+MAX_IMPORTANCE = 2.0
+ScoredChunk = tuple[Sequence[Group], Sequence[View], Sequence[Score]]
+
+
+@dataclass(frozen=True)
+class Experience:
+    group: Group
+    view: View
+    advantages: Advantages
+
+    @property
+    def sample(self) -> Sample:
+        return self.group.sample
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [rollout.answer for rollout in self.group.rollouts]
+
+    @property
+    def teaches_grounding(self) -> bool:
+        return any(tokens.any() for tokens in self.advantages.tokens)
+
+    @property
+    def teaches_contours(self) -> bool:
+        return bool(self.advantages.actions.any())
+
+
+class Grpo:
+    """Each branch is a mean over a rollout's decisions, then over all of the step's rollouts, skipped ones included."""
+
+    def __init__(self, policy: Policy, config: GrpoConfig, temperature: float, action_noise: float, seed: int) -> None:
+        self.policy, self.config, self.temperature, self.action_noise = policy, config, temperature, action_noise
+        self._rollouts = 0
+        policy.add_adapter(seed)
+        tuned = {name: p.detach() for name, p in policy.vlim.named_parameters() if not is_base(f"vlim.{name}")}
+        if config.reference == "initial":
+            self._reference = {name: weight.clone() for name, weight in tuned.items()}
+        else:
+            self._reference = {name: torch.zeros_like(weight) for name, weight in tuned.items() if is_lora(name)}
+
+    def branches(self) -> dict[str, list[nn.Parameter]]:
+        return self.policy.branches()
+
+    def frozen(self, step: int) -> set[str]:
+        return set()
+
+    def reach(self, step: int) -> None:
+        pass
+
+    def prepare(self, step: int, batch: Sequence[ScoredChunk], tally: Tally) -> list[Experience]:
+        items = []
+        for groups, views, scores in batch:
+            for group, view, score in zip(groups, views, scores, strict=True):
+                items.append(Experience(group, view, advantages(group, score, self.config.estimator)))
+                _describe(items[-1], score, tally)
+        self._rollouts = sum(len(item.group.rollouts) for item in items)
+        return [item for item in items if item.teaches_grounding or item.teaches_contours]
+
+    def loss(self, items: Sequence[Experience], tally: Tally) -> Tensor:
+        policy = self.policy
+        queries = [Query(item.view.to(policy.device), item.sample.expression, item.answers) for item in items]
+        grounding = any(item.teaches_grounding for item in items)
+        with policy.autocast(), torch.set_grad_enabled(grounding):
+            reading = policy.vlim(queries, self.temperature)
+        loss = self._grounding(items, reading, tally) if grounding else torch.zeros((), device=policy.device)
+        if any(item.teaches_contours for item in items):
+            loss = loss + self._contours(items, reading, tally)
+        return loss / self._rollouts
+
+    def _grounding(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
+        rollouts = [rollout for item in items for rollout in item.group.rollouts]
+        by_rollout = [tokens for item in items for tokens in item.advantages.tokens]
+        advantage = self._join(by_rollout)
+        share = self._join([np.full(len(tokens), tokens.any() / len(tokens)) for tokens in by_rollout])
+        old = self._join([rollout.log_probs for rollout in rollouts])
+        importance = (old - self._join([r.engine_log_probs for r in rollouts])).exp().clamp(max=MAX_IMPORTANCE)
+        counted = share > 0
+        tally.add("tokens/importance", importance[counted].sum(), int(counted.sum()))
+        losses = importance * self._surrogate("tokens", reading.log_probs - old, advantage, counted, tally)
+        if self.config.kl:
+            gap = self._reference_log_probs(reading.packed.queries) - reading.log_probs
+            kl = gap.exp() - gap - 1
+            tally.add("tokens/kl", kl.detach()[counted].sum(), int(counted.sum()))
+            losses = losses + self.config.kl * kl
+        return (share * losses).sum()
+
+    @torch.no_grad()
+    def _reference_log_probs(self, queries: Sequence[Query]) -> Tensor:
+        with self.policy.autocast():
+            return torch.func.functional_call(self.policy.vlim, self._reference, (queries, self.temperature)).log_probs
+
+    def _contours(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
+        """Replay: the actions, and so the past rings, and the routes are fixed. Features and means are computed anew."""
+        readout = read_out(self.policy.vlim, reading, [item.teaches_contours for item in items])
+        items = [item for item in items if item.teaches_contours]
+        played = [item.group.contours for item in items]
+        counts = self._join([contours.vertex_counts for contours in played]).long()
+        longest = int(counts.max())
+        with self.policy.autocast():
+            scene = self.policy.contour.observe(readout, counts)
+            evolution = self.policy.contour.evolve(
+                scene,
+                actions=self._join([contours.actions[:, :, :longest] for contours in played]),
+                routes=self._join([contours.routes for contours in played]).long(),
+            )
+        old = self._join([contours.log_probs[:, :, :longest] for contours in played])
+        real = scene.rings.real[:, None, :, None].expand_as(old)
+        log_ratio = (evolution.log_probs(self.action_noise) - old).where(real, 0)
+        advantage = self._join([item.advantages.actions[:, :longest] for item in items])[:, None, :, None]
+        losses = self._surrogate("actions", log_ratio, advantage, real, tally).mean(dim=(1, 3)).sum(dim=1)
+        vertices_in_rollout = counts[readout.siblings].where(readout.siblings >= 0, 0).sum(dim=1)
+        return (losses / vertices_in_rollout).sum()
+
+    def _surrogate(self, name: str, log_ratio: Tensor, advantage: Tensor, counted: Tensor, tally: Tally) -> Tensor:
+        ratio = log_ratio.exp()
+        free, held = ratio * advantage, ratio.clamp(1 - self.config.clip, 1 + self.config.clip) * advantage
+        count = int(counted.sum())
+        tally.add(f"{name}/ratio", ratio.detach()[counted].sum(), count)
+        tally.add(f"{name}/clip_rate", (held < free)[counted].sum(), count)
+        return -torch.minimum(free, held)
+
+    def _join(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(self.policy.device, torch.float32)
+
+
+def _describe(item: Experience, score: Score, tally: Tally) -> None:
+    sampled = [rollout for rollout in item.group.rollouts if not rollout.injected]
+    gaps = np.concatenate([np.abs(rollout.log_probs - rollout.engine_log_probs) for rollout in sampled])
+    tally.add("reward/mean", score.rewards.sum(), len(score.rewards))
+    tally.add("rollout/refusal_rate", sum(rollout.answer == REFUSAL for rollout in sampled), len(sampled))
+    tally.add("rollout/engine_mismatch", gaps.sum(), len(gaps))
+    tally.add("signal/grounding", item.teaches_grounding)
+    tally.add("signal/contours", item.teaches_contours)

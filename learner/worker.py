@@ -1,0 +1,97 @@
+"""A learner rank. Every stage uses it, each with its own objective."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from contour_rl.data.answers import Answer
+from contour_rl.data.folders import staged
+from contour_rl.data.sample import Sample, photo_runs
+from contour_rl.data.tally import Tally
+from contour_rl.learner.batching import micro_batches
+from contour_rl.learner.config import LearnerConfig
+from contour_rl.learner.engine import Engine
+from contour_rl.policy.checkpoint import save_policy, save_weights
+from contour_rl.policy.model import Policy, Weights
+
+STATE = "state.safetensors"
+
+
+class Item(Protocol):
+    """One expression's share of a step."""
+
+    @property
+    def sample(self) -> Sample: ...
+
+    @property
+    def answers(self) -> Sequence[Answer]: ...
+
+
+class Objective(Protocol):
+    policy: Policy
+
+    def branches(self) -> dict[str, list[nn.Parameter]]:
+        """What trains."""
+
+    def frozen(self, step: int) -> set[str]:
+        """The branches that this step leaves alone."""
+
+    def reach(self, step: int) -> None:
+        """Be told that the weights are now those after `step`."""
+
+    def prepare(self, step: int, batch: Any, tally: Tally) -> Sequence[Item]:
+        """The items worth a pass. Every rank is given the whole batch, so each knows the step's counts."""
+
+    def loss(self, items: Sequence[Any], tally: Tally) -> Tensor:
+        """These items' part of the step's loss, so that the parts simply add."""
+
+
+class Learner:
+    def __init__(self, objective: Objective, config: LearnerConfig, steps: int) -> None:
+        self.objective, self.config, self.steps = objective, config, steps
+        self.policy = objective.policy
+        self.engine = Engine(self.policy, objective.branches(), config)
+
+    def update(self, step: int, batch: Any) -> Tally:
+        tally = Tally()
+        items = self.objective.prepare(step, batch, tally)
+        rows = [[items[index] for index in run] for run in photo_runs(item.sample for item in items)]
+        lengths = [self._tokens(row) for row in rows]
+        share = micro_batches(lengths, self.config.tokens_per_micro_batch, dist.get_rank(), dist.get_world_size())
+        with self.engine.accumulate() as backward:
+            for chosen in share:
+                backward(self.objective.loss([item for row in chosen for item in rows[row]], tally))
+        rates = self.config.rates(step, self.steps) | dict.fromkeys(self.objective.frozen(step), 0.0)
+        for branch, norm in self.engine.step(rates).items():
+            tally.add(f"grad_norm/{branch}", norm)
+            tally.add(f"rate/{branch}", rates[branch])
+        self.objective.reach(step)
+        return tally
+
+    def weights(self) -> Weights:
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in self.policy.tuned().items()}
+
+    def export(self, folder: Path) -> None:
+        save_policy(self.policy, folder)
+
+    def save(self, folder: Path) -> None:
+        state = self.engine.state()
+        if dist.get_rank() == 0:
+            with staged(folder) as draft:
+                save_weights(state, draft / STATE)
+
+    def restore(self, folder: Path, step: int) -> None:
+        self.engine.restore(load_file(folder / STATE), step)
+        self.objective.reach(step)
+
+    def _tokens(self, row: Sequence[Item]) -> int:
+        """The length of a photo's row if its expressions and answers shared nothing."""
+        vlim, photo = self.policy.vlim, row[0].sample.photo
+        root = vlim.prompter.root(math.prod(vlim.patcher.grid(photo.width, photo.height)))
+        branches = sum(len(vlim.prompter.branch(item.sample.expression).ids) for item in row)
+        return len(root) + branches + sum(len(answer) for item in row for answer in item.answers)

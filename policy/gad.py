@@ -1,0 +1,115 @@
+"""The geometric action decoder (GAD): from a ring's observations to a chunk of actions for every vertex."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from contour_rl.policy.config import ContourConfig
+from contour_rl.policy.layers import Attention, linear, mlp
+from contour_rl.policy.pixels import PixelMaps
+from contour_rl.policy.readout import Readout
+from contour_rl.policy.rings import Rings, grid_points
+
+HARMONICS = 32
+ARC_BUCKETS = 32
+ROI_EXTENT = 1.25
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the decoder attends to in every cycle."""
+
+    arcs: Tensor
+    """[instances, vertices, width]: each vertex's place along its ring."""
+    ring_bias: Tensor
+    """[instances, heads, vertices, vertices], with padding shut out."""
+    memory: Tensor
+    memory_mask: Tensor
+    expression_mask: Tensor
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ContourConfig) -> None:
+        super().__init__()
+        self.ring = Attention(config.width, config.heads)
+        self.memory = Attention(config.width, config.heads)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(config.width), mlp(config.width, config.feed_forward, config.width), nn.Dropout(0)
+        )
+        self.routed = Attention(config.width, config.heads, silent=True)
+
+    def forward(self, states: Tensor, around: Surroundings, routed: Tensor) -> Tensor:
+        states = self.ring(states, around.ring_bias)
+        states = self.memory(states, around.memory_mask, around.memory)
+        states = states + self.feed_forward(states)
+        return self.routed(states, around.expression_mask, routed)
+
+
+class ActionDecoder(nn.Module):
+    def __init__(self, config: ContourConfig, language_width: int) -> None:
+        super().__init__()
+        width = config.width
+        self.config = config
+        self.place = mlp(4, width, width)
+        self.arc = mlp(2 * HARMONICS, width, width)
+        self.cycle = nn.Parameter(0.02 * torch.randn(config.cycles, width))
+        self.arc_bias = nn.Parameter(torch.zeros(ARC_BUCKETS, config.heads))
+        self.instance = nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width))
+        self.relation = mlp(5, width, width)
+        self.roi = nn.Linear(config.channels, width)
+        self.roi_place = nn.Parameter(0.2 * torch.randn(config.roi_side**2, width))
+        self.memory_norm = nn.LayerNorm(width)
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), mlp(width, width, width), nn.GELU())
+        self.action = linear(width, 2 * config.chunk, silent=True)
+
+    def surroundings(self, readout: Readout, pixels: PixelMaps, rings: Rings) -> Surroundings:
+        family = self.instance(readout.features)[readout.siblings] + self.relation(relations(rings, readout.siblings))
+        cells = rings.to_photo(grid_points(self.config.roi_side, ROI_EXTENT, rings.size.device)[None])
+        roi = self.roi(pixels.sample(cells)) + self.roi_place
+        # Rings come in a few lengths, and the arc terms depend on the length alone.
+        lengths, kind = rings.counts.unique(return_inverse=True)
+        harmonics = torch.arange(1, HARMONICS + 1, device=kind.device)
+        angles = 2 * math.pi * (rings.index / lengths[:, None])[..., None] * harmonics
+        bias = self.arc_bias[arc_buckets(rings.index, lengths, self.config.max_vertices)].permute(0, 3, 1, 2)
+        bias = bias.masked_fill((rings.index >= lengths[:, None])[:, None, None], -torch.inf)
+        return Surroundings(
+            arcs=self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)).index_select(0, kind),
+            ring_bias=bias.index_select(0, kind),
+            memory=self.memory_norm(torch.cat([roi, family], dim=1)),
+            memory_mask=F.pad(readout.siblings >= 0, (roi.shape[1], 0), value=True)[:, None, None],
+            expression_mask=readout.expression_mask[readout.query_of][:, None, None],
+        )
+
+    def forward(
+        self, profiles: Tensor, coordinates: Tensor, cycle: int, around: Surroundings, routed: list[Tensor]
+    ) -> Tensor:
+        """The mean of each action, [instances, vertices, chunk, 2], in fp32."""
+        states = profiles + self.place(coordinates) + around.arcs + self.cycle[cycle]
+        for layer, words in zip(self.layers, routed, strict=True):
+            states = layer(states, around, words)
+        states = self.head(states)
+        with torch.autocast(states.device.type, enabled=False):
+            return self.action(states.float()).unflatten(-1, (-1, 2))
+
+
+def arc_buckets(index: Tensor, lengths: Tensor, longest: int) -> Tensor:
+    """Log-spaced buckets of the signed distance around a ring of each length, [lengths, vertices, vertices]."""
+    around = lengths[:, None, None]
+    ahead = (index - index[:, None]) % around
+    half = ARC_BUCKETS // 2
+    distance = torch.minimum(ahead, around - ahead)
+    return (distance.log1p() / math.log1p(longest / 2) * (half - 1)).round().long() + half * (2 * ahead > around)
+
+
+def relations(rings: Rings, siblings: Tensor) -> Tensor:
+    """Each sibling's offset, log size ratio and box IoU, [instances, siblings, 5]."""
+    size, other = rings.size[:, None], rings.size[siblings]
+    offset = rings.centre[siblings] - rings.centre[:, None]
+    overlap = ((size + other) / 2 - offset.abs()).clamp(min=0).minimum(size.minimum(other)).prod(-1, keepdim=True)
+    iou = overlap / (size.prod(-1, keepdim=True) + other.prod(-1, keepdim=True) - overlap)
+    # asinh leaves neighbours as they are, and tames the offsets from a sliver of a box.
+    return torch.cat([(offset / size).asinh(), (other / size).log(), iou], dim=-1)

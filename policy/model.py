@@ -1,0 +1,73 @@
+"""The whole policy: the VLIM, its LoRA adapter and the contour head."""
+
+from collections.abc import Mapping
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.contour import ContourHead
+from contour_rl.policy.vlim import Vlim
+
+LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Weights = Mapping[str, Tensor]
+
+
+class Policy(nn.Module):
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the frozen base, and of autocast. What trains is fp32."""
+        super().__init__()
+        self.config = config
+        self.dtype = dtype
+        self.vlim = Vlim(config, tokenizer, dtype)
+        self.contour = ContourHead(config.contour, self.vlim.width, len(self.vlim.routed_blocks), config.contour_steps)
+        self.adapter: LoraConfig | None = None
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.vlim.device
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def add_adapter(self, seed: int = 0) -> None:
+        """Give the language model a LoRA adapter that changes nothing yet, unless it has one."""
+        if self.adapter is not None:
+            return
+        self.adapter = LoraConfig(
+            r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules=LORA_TARGETS
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            inject_adapter_in_model(self.adapter, self.vlim.language)
+        for name, parameter in self.named_parameters():
+            if is_lora(name):
+                parameter.data = parameter.data.float()
+
+    def tuned(self) -> dict[str, nn.Parameter]:
+        """LoRA, the projector and the contour head: all that stage III trains, and all that travels."""
+        return {name: parameter for name, parameter in self.named_parameters() if not is_base(name)}
+
+    def branches(self, *, whole: bool = False) -> dict[str, list[nn.Parameter]]:
+        """What trains, in the two groups that have their own rate and clipping. `whole` adds the base weights."""
+        vlim = [p for name, p in self.vlim.named_parameters(prefix="vlim") if whole or not is_base(name)]
+        return {"vlim": vlim, "contour": list(self.contour.parameters())}
+
+    @torch.no_grad()
+    def load_tuned(self, weights: Weights) -> None:
+        own = self.tuned()
+        if odd := sorted(own.keys() ^ weights.keys()):
+            raise ValueError(f"the weights don't match the model's in {len(odd)} names, such as {odd[0]}")
+        for name, parameter in own.items():
+            parameter.copy_(weights[name])
+
+
+def is_lora(name: str) -> bool:
+    return ".lora_" in name
+
+
+def is_base(name: str) -> bool:
+    return name.startswith(("vlim.tower.", "vlim.language.")) and not is_lora(name)

@@ -1,0 +1,56 @@
+"""The prompt, as token ids. It is LocateAnything's "several referents" one, followed by the echo of the expression."""
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from contour_rl.data.answers import SCALE
+
+SYSTEM = "system\nYou are a helpful assistant.\n"
+USER = "user\n<image 1>"
+TASK = "Locate all the instances that match the following description:"
+ASSISTANT = "assistant\n"
+CONTROLS = ("<|im_start|>", "<|im_end|>", "<IMG_CONTEXT>", "<img>", "</img>", "<ref>", "</ref>")
+ANSWER_TOKENS = (*(f"<{value}>" for value in range(SCALE + 1)), "<box>", "</box>", "None", "<|im_end|>")
+"""The token of each answer symbol."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """All that stands between the photo and the answer."""
+
+    ids: tuple[int, ...]
+    expression: range
+    """Where the expression is, in the user's turn."""
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        tokenizer.encode_special_tokens = True  # A control token that a user types stays text.
+        start, end, self.image_id, image_open, self._image_close, ref_open, self._ref_close = map(
+            tokenizer.token_to_id, CONTROLS
+        )
+        self.answer_ids: list[int] = [tokenizer.token_to_id(token) for token in ANSWER_TOKENS]
+        turn = (end, *self._encode("\n"), start)
+        self._opening = (start, *self._encode(SYSTEM), *turn, *self._encode(USER), image_open)
+        self._reply = (*turn, *self._encode(ASSISTANT), ref_open)
+
+    @property
+    def image_start(self) -> int:
+        return len(self._opening)
+
+    def root(self, image_tokens: int) -> tuple[int, ...]:
+        """The part that every expression about a photo shares."""
+        return (*self._opening, *[self.image_id] * image_tokens, self._image_close)
+
+    def branch(self, expression: str) -> Branch:
+        sentence = f"{TASK} {expression}."
+        task = self.tokenizer.encode(sentence, add_special_tokens=False)
+        first, last = len(TASK) + 1, len(sentence) - 1
+        inside = [index for index, (start, end) in enumerate(task.offsets) if end > first and start < last]
+        ids = (*task.ids, *self._reply, *self._encode(expression), self._ref_close)
+        return Branch(ids, range(inside[0], inside[-1] + 1))
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -1,0 +1,73 @@
+"""What the contour head reads from the language model. All of it is detached."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from contour_rl.data.answers import BOX_LENGTH, box_count, to_boxes
+from contour_rl.policy.vlim import Reading, Vlim
+
+
+@dataclass(frozen=True)
+class Readout:
+    """An instance is one box of one answer. Instances are in the order of the queries, and so of the photos."""
+
+    canvases: list[Tensor]
+    """Of each photo that has an instance."""
+    grids: list[Tensor]
+    """Those photos' visual grids, [rows, columns, width]."""
+    instances_per_photo: list[int]
+    expression_states: Tensor
+    """[queries, routed blocks, tokens, width]"""
+    expression_mask: Tensor
+    """[queries, tokens]"""
+    features: Tensor
+    """[instances, width]"""
+    boxes: Tensor
+    """[instances, 4], as fractions of the photo."""
+    photo_sizes: Tensor
+    """[instances, 2]: width and height."""
+    query_of: Tensor
+    siblings: Tensor
+    """[instances, most boxes]: the instances of the same answer, the instance itself among them, then -1."""
+
+
+def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | None = None) -> Readout:
+    """The instances of the `wanted` queries, or of all. There must be at least one."""
+    packed, device = reading.packed, vlim.device
+    places: list[int] = []
+    query_of: list[int] = []
+    boxes, siblings = [], []
+    for index, (query, by_answer) in enumerate(zip(packed.queries, packed.answer_places, strict=True)):
+        if wanted is not None and not wanted[index]:
+            continue
+        for answer, own in zip(query.answers, by_answer, strict=True):
+            count = box_count(answer)
+            siblings += [torch.arange(len(query_of), len(query_of) + count)] * count
+            places += own[: count * BOX_LENGTH]
+            query_of += [index] * count
+            boxes.append(to_boxes(answer))
+    rows, counts = np.unique(np.take(packed.rows, query_of), return_counts=True)
+    views = [packed.views[row] for row in rows]
+    images = reading.blocks[vlim.grid_block].view(*packed.ids.shape, -1)[:, vlim.prompter.image_start :]
+    words = _padded([torch.tensor(own) for own in packed.expression_places]).to(device)
+    return Readout(
+        canvases=[view.canvas for view in views],
+        grids=[images[r, : len(v.features)].unflatten(0, v.grid).float() for r, v in zip(rows, views, strict=True)],
+        instances_per_photo=counts.tolist(),
+        expression_states=torch.stack([reading.blocks[block][words] for block in vlim.routed_blocks], dim=1).float(),
+        expression_mask=words >= 0,
+        features=reading.final.detach()[places].float().unflatten(0, (-1, BOX_LENGTH)).mean(dim=1),
+        boxes=torch.tensor(np.concatenate(boxes), dtype=torch.float32, device=device),
+        photo_sizes=torch.tensor(np.repeat([view.size for view in views], counts, axis=0), device=device).float(),
+        query_of=torch.tensor(query_of, device=device),
+        siblings=_padded(siblings).to(device),
+    )
+
+
+def _padded(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=-1)

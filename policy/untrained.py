@@ -1,0 +1,47 @@
+"""A model with random weights, and a tokenizer made on the spot: where the tiny checkpoint starts."""
+
+import math
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
+
+from contour_rl.data.answers import SCALE
+from contour_rl.data.generate import scene_samples
+from contour_rl.policy import prompt
+from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.model import Policy
+
+
+def scene_tokenizer() -> Tokenizer:
+    """Byte-level BPE, so any text has tokens. A scene's words, and the prompt's fixed phrases, are one token each."""
+    expressions = [sample.expression for number in range(100) for sample in scene_samples("train", number, seed=0)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator(["None", *expressions], trainer)
+    tokenizer.add_tokens([prompt.SYSTEM, prompt.USER, prompt.TASK, prompt.ASSISTANT])
+    tokenizer.add_special_tokens([token for token in prompt.CONTROLS + prompt.ANSWER_TOKENS if token != "None"])
+    return tokenizer
+
+
+def untrained_policy(config: ModelConfig, seed: int, dtype: torch.dtype = torch.float32) -> Policy:
+    """Coordinate rows and patch positions start as waves of their value. From random rows, boxes are never learned."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        policy = Policy(config, scene_tokenizer(), dtype)
+        vlim = policy.vlim
+        rows = vlim.language.get_input_embeddings().weight
+        rows[vlim.answer_ids[: SCALE + 1]] = 0.14 * _waves(torch.linspace(0, 1, SCALE + 1), vlim.width).to(dtype)
+        table = vlim.tower.patch_embed.pos_emb.position_embeddings
+        height, width, channels = table.shape
+        y, x = torch.meshgrid((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width, indexing="ij")
+        table.copy_(0.2 * torch.cat([_waves(axis, channels // 2, top=6) for axis in (x, y)], dim=-1))
+    return policy
+
+
+def _waves(values: Tensor, width: int, top: float = 20) -> Tensor:
+    """Sines and cosines of values in 0..1, with 1 to `top` half-turns across that range."""
+    angles = values[..., None] * math.pi * torch.logspace(0, math.log10(top), width // 2)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)

@@ -1,0 +1,121 @@
+"""The vision-language interaction module: a MoonViT tower, a projector and a causal language model."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, Cache, Kimi_K25VisionConfig, Kimi_K25VisionModel
+
+from contour_rl.data.answers import ALLOWED, decisions
+from contour_rl.data.sample import Photo
+from contour_rl.policy import views
+from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.packing import Packed, Query, pack
+from contour_rl.policy.prompt import Prompter
+from contour_rl.policy.views import View
+
+ROUTED_BLOCKS = 9
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One teacher-forced pass."""
+
+    packed: Packed
+    final: Tensor
+    """[places, width], after the last norm."""
+    blocks: dict[int, Tensor]
+    """Detached outputs of the blocks that the contour head reads, each [places, width]."""
+    log_probs: Tensor
+    """Of every decision, by query, answer and position."""
+
+
+class Vlim(nn.Module):
+    answer_ids: Tensor
+    allowed: Tensor
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+        """`dtype` is that of the tower and the language model. The projector is always fp32."""
+        super().__init__()
+        self.config = config
+        self.prompter = Prompter(tokenizer)
+        vision = Kimi_K25VisionConfig(**config.vision)
+        text = AutoConfig.for_model(**{"vocab_size": tokenizer.get_vocab_size(), **config.text})
+        self.tower = Kimi_K25VisionModel._from_config(vision, dtype=dtype, attn_implementation="sdpa")
+        self.language = AutoModelForCausalLM.from_config(text, dtype=dtype, attn_implementation="sdpa")
+        self.width: int = text.hidden_size
+        self.patcher = views.Patcher(vision.patch_size, vision.merge_kernel_size[0], config.max_patches)
+        merged = vision.hidden_size * self.patcher.merge**2
+        self.projector = nn.Sequential(
+            nn.LayerNorm(merged), nn.Linear(merged, self.width), nn.GELU(), nn.Linear(self.width, self.width)
+        )
+        depth = text.num_hidden_layers
+        count = min(ROUTED_BLOCKS, depth)
+        self.grid_block = depth // 2
+        self.routed_blocks = [(index + 1) * depth // count - 1 for index in range(count)]
+        self.register_buffer("answer_ids", torch.tensor(self.prompter.answer_ids), persistent=False)
+        self.register_buffer("allowed", torch.tensor(ALLOWED), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.answer_ids.device
+
+    def look(self, photos: Sequence[Photo]) -> list[View]:
+        """A view for each photo. One that is listed again is not computed again."""
+        images = {photo.id: photo.decode() for photo in {photo.id: photo for photo in photos}.values()}
+        pixels = views.normalise(torch.cat([self.patcher.cut(image) for image in images.values()]).to(self.device))
+        grids = [self.patcher.grid(*image.size) for image in images.values()]
+        merge = self.patcher.merge
+        shapes = torch.tensor([(1, rows * merge, columns * merge) for rows, columns in grids], device=self.device)
+        features = self.tower(pixels.to(self.tower.dtype), shapes).pooler_output.flatten(1)
+        parts = features.split([rows * columns for rows, columns in grids])
+        made = {
+            key: View(key, image.size, grid, part, views.canvas(image, self.config.contour).to(self.device))
+            for (key, image), grid, part in zip(images.items(), grids, parts, strict=True)
+        }
+        return [made[photo.id] for photo in photos]
+
+    def forward(self, queries: Sequence[Query], temperature: float = 1.0) -> Reading:
+        packed = pack(queries, self.prompter, self.device)
+        keep = {self.grid_block, *self.routed_blocks}
+        final, blocks = self.transform(self.embed(packed), packed.positions, packed.visible, keep=keep)
+        final = final.flatten(0, 1)
+        choices = [
+            (places[position - 1], position, answer[position])
+            for query, by_answer in zip(queries, packed.answer_places, strict=True)
+            for answer, places in zip(query.answers, by_answer, strict=True)
+            for position in decisions(answer).tolist()
+        ]
+        places, positions, symbols = torch.from_numpy(np.array(choices).T).to(self.device)
+        log_probs = self.next_log_probs(final[places], positions, temperature).gather(1, symbols[:, None])
+        return Reading(packed, final, blocks, log_probs[:, 0])
+
+    def embed(self, packed: Packed) -> Tensor:
+        """Input embeddings, [rows, length, width], with the projected photos in place."""
+        words = self.language.get_input_embeddings()(packed.ids)
+        photos = self.projector(torch.cat([view.features for view in packed.views]).float())
+        return words.index_put((packed.ids == self.prompter.image_id,), photos.to(words.dtype))
+
+    def transform(
+        self, states: Tensor, positions: Tensor, visible: Tensor, cache: Cache | None = None, keep: Collection[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Run the language model's blocks. Gives the normed final states, and the outputs of the blocks in `keep`."""
+        model = self.language.model
+        mask = states.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None]
+        rotary = model.rotary_emb(states, positions)
+        kept = {}
+        for index, block in enumerate(model.layers):
+            states = block(states, attention_mask=mask, position_embeddings=rotary, past_key_values=cache)
+            if index in keep:
+                kept[index] = states.detach().flatten(0, 1)
+        return model.norm(states), kept
+
+    def next_log_probs(self, states: Tensor, positions: Tensor | int, temperature: float) -> Tensor:
+        """The tempered distribution over the symbols that the grammar allows at each position of an answer, in fp32."""
+        rows = self.language.get_output_embeddings().weight[self.answer_ids]
+        with torch.autocast(self.device.type, enabled=False):
+            logits = states.float() @ (rows.float().T / temperature)
+        return logits.masked_fill(~self.allowed[positions], -torch.inf).log_softmax(dim=-1)

@@ -1,0 +1,1 @@
+"""Reward functions, transport and credits."""

@@ -1,0 +1,1 @@
+"""Sampling groups of answers and contours, on vLLM or the built-in decoder."""

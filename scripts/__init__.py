@@ -1,0 +1,1 @@
+"""The contour-rl command and its presets."""

@@ -1,0 +1,120 @@
+"""From a preset or a YAML file, and `key=value` overrides, to a validated config."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
+from contour_rl.data.errors import UserError
+from contour_rl.data.settings import flatten
+from contour_rl.policy.config import TINY, UNTRAINED
+
+PRESETS = Path(__file__).with_name("presets")
+Config = TypeVar("Config", SftRun, TrainRun)
+
+
+def load_config(kind: type[Config], source: str, overrides: Sequence[str] = ()) -> Config:
+    """Overrides beat the file, which beats the preset that it names, which beats the defaults."""
+    presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    if source in presets:
+        given = {"preset": source}
+    elif Path(source).is_file():
+        given = _read(Path(source))
+    else:
+        raise UserError(f"{source} is neither a YAML file nor a preset; the presets are: {', '.join(presets)}")
+    given |= map(_parse_override, overrides)
+    if (preset := given.pop("preset", None)) is not None:
+        if preset not in presets:
+            raise UserError(f"preset: there is no {preset!r}; the presets are: {', '.join(presets)}")
+        section = "train." if kind is TrainRun else "stage1." if str(given.get("stage")) == "1" else "stage2."
+        base = _read(PRESETS / f"{preset}.yaml")
+        given = {key.removeprefix(section): value for key, value in base.items() if key.startswith(section)} | given
+    try:
+        config = kind.model_validate(_nest(given, kind))
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+    return _with_absolute_paths(config)
+
+
+def keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, for the schema to read: YAML's own rules make `1e-5` text and `010` eight."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A YAML file's values under dotted keys."""
+    try:
+        content = yaml.load(path.read_bytes(), _Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold lines of the form `key: value`")
+    return dict(flatten(content))
+
+
+def _parse_override(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"{text!r} is not of the form key=value")
+    return key, value
+
+
+def _nest(given: Mapping[str, Any], kind: type[RunConfig]) -> dict[str, Any]:
+    known = list(keys(kind))
+    nested: dict[str, Any] = {}
+    for key, value in given.items():
+        if key not in known:
+            raise UserError(_unknown(key, known))
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = None if value in ("", "~", "null") else value
+    return nested
+
+
+def _unknown(key: str, known: Sequence[str]) -> str:
+    for command, other in (("sft", SftRun), ("train", TrainRun)):
+        if key in keys(other):
+            return f"{key} is a key of `contour-rl {command}` only"
+    related = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
+    nearest = related or difflib.get_close_matches(key, known, n=1, cutoff=0)
+    return f"unknown key {key}: did you mean {' or '.join(nearest)}?"
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{key} is not set: add {key}=..., or start from a preset"
+    if not key:
+        return str(error["ctx"]["error"])
+    return f"{key}: {error['msg'].replace('Input', 'the value', 1)}, not {error['input']!r}"
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the run's own config.yaml means the same from any directory."""
+
+    def absolute(path: str | Path) -> Path:
+        return Path(path).expanduser().resolve()
+
+    model = config.model if config.model in (TINY, UNTRAINED) else str(absolute(config.model))
+    data = config.data and absolute(config.data)
+    return config.model_copy(update={"out": absolute(config.out), "data": data, "model": model})

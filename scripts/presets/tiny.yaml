@@ -1,0 +1,47 @@
+# The demo's model: under a million parameters, for two CPU cores.
+stage1:
+  out: runs/tiny-stage1
+  model: tiny-untrained
+  steps: 12000
+  expressions_per_step: 96
+  expressions_per_image: 8
+  checkpoint_every: 1000
+  eval_every: 1000
+  sft:
+    tune: all
+  learner:
+    tokens_per_micro_batch: 8192
+    vlim_rate: 2e-3
+    warmup_steps: 200
+    final_rate_share: 0.02
+stage2:
+  out: runs/tiny-stage2
+  model: tiny
+  steps: 2000
+  expressions_per_step: 48
+  expressions_per_image: 4
+  checkpoint_every: 500
+  eval_every: 500
+  sft:
+    vlim_steps: 250
+    dropout: 0
+    jitter_steps: 1000
+    region_grid: 24
+  learner:
+    tokens_per_micro_batch: 8192
+    vlim_rate: 5e-5
+    contour_rate: 2e-3
+    warmup_steps: 100
+train:
+  out: runs/tiny-train
+  model: tiny
+  steps: 300
+  eval_every: 100
+  rollout:
+    vllm_cache_gb: 0.25
+  learner:
+    tokens_per_micro_batch: 8192
+    vlim_rate: 5e-5
+    contour_rate: 5e-4
+    warmup_steps: 10
+    final_rate_share: 0.05

@@ -1,0 +1,57 @@
+"""The commands demo, sft and train. The loops are imported once the config has passed."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.scripts.configs import load_config
+from contour_rl.scripts.tables import print_metrics
+
+
+def demo(out: str, overrides: Sequence[str]) -> None:
+    train("tiny", [f"out={out}", *overrides])
+
+
+def train(config: str, overrides: Sequence[str]) -> None:
+    run = load_config(TrainRun, config, overrides)
+    from contour_rl.cluster import loops
+
+    _report(run.out, loops.train(run))
+    from contour_rl.data.store import Dataset
+
+    data = run.data or run.out / "data"
+    others = [split for split in Dataset(data).splits if split.rpartition("/")[2] != "train"]
+    split = run.eval_split or min(others, default=None)
+    if split is None:
+        print(f"Next: tensorboard --logdir {_shown(run.out / 'tensorboard')}")
+    else:
+        print(f"Next: contour-rl eval {_shown(run.out / 'final')} {_shown(data)} --split {shlex.quote(split)}")
+
+
+def sft(config: str, overrides: Sequence[str]) -> None:
+    run = load_config(SftRun, config, overrides)
+    from contour_rl.cluster import loops
+
+    _report(run.out, loops.sft(run))
+    command = "sft {} stage=2" if run.stage == 1 else "train {}"
+    data = f" data={_shown(run.data)}" if run.data else ""
+    preset = "CONFIG" if Path(config).is_file() else config
+    print(f"Next: contour-rl {command.format(preset)} model={_shown(run.out / 'final')}{data}")
+
+
+def _report(out: Path, summary: dict[str, Any]) -> None:
+    if summary["after"]["samples"]:
+        print_metrics({"before": summary["before"], "after": summary["after"]})
+    else:
+        print("Nothing with masks was held out, so nothing was measured. Name a split with eval_split.")
+    print(f"Model: {_shown(out / 'final')}")
+    if (out / "contours.png").exists():
+        print(f"Contours evolving: {_shown(out / 'contours.png')}")
+
+
+def _shown(path: Path) -> str:
+    """Short, and fit to paste into a shell."""
+    return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))

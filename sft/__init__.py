@@ -1,0 +1,1 @@
+"""The supervised objectives: stage I (grounding) and stage II (grounding and contours)."""

@@ -1,0 +1,109 @@
+"""Stage I is cross-entropy on the answer. Stage II adds the contour, distance and router losses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from contour_rl.data import answers
+from contour_rl.data.answers import Answer
+from contour_rl.data.sample import Sample
+from contour_rl.data.seeds import stream
+from contour_rl.data.tally import Tally
+from contour_rl.policy.inference import answer_order, true_answer
+from contour_rl.policy.model import Policy
+from contour_rl.policy.packing import Query
+from contour_rl.policy.readout import Readout, read_out
+from contour_rl.policy.rings import grid_points
+from contour_rl.sft import losses
+from contour_rl.sft.config import SftConfig
+from contour_rl.sft.targets import DISTANCE_GRID, REGION_EXTENT, jitter, make_targets
+
+WEIGHTS = {
+    "trajectory": 2.0,
+    "region": 2 * 0.35,
+    "smoothness": 2 * 0.02,
+    "spacing": 2 * 0.05,
+    "distance": 0.178,
+    "router": 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Lesson:
+    sample: Sample
+    answers: Sequence[Answer]
+    """The true answer alone."""
+    start_boxes: np.ndarray
+    dropout_seed: int
+
+
+class Supervised:
+    """Cross-entropy is a mean over the step's decisions, and the other terms over its instances."""
+
+    def __init__(self, policy: Policy, config: SftConfig, stage: int, seed: int) -> None:
+        self.policy, self.config, self.stage, self.seed = policy, config, stage, seed
+        self._earlier_steps = policy.contour.supervised_steps
+        self._decisions = self._instances = 0
+        if config.tune == "adapter":
+            policy.add_adapter(seed)
+
+    def branches(self) -> dict[str, list[nn.Parameter]]:
+        branches = self.policy.branches(whole=self.config.tune == "all")
+        return branches if self.stage == 2 else {"vlim": branches["vlim"]}
+
+    def frozen(self, step: int) -> set[str]:
+        return {"vlim"} if self.stage == 2 and step > self.config.vlim_steps else set()
+
+    def reach(self, step: int) -> None:
+        if self.stage == 2:
+            self.policy.contour.supervised_steps = self._earlier_steps + step
+
+    def prepare(self, step: int, batch: Sequence[Sample], tally: Tally) -> list[Lesson]:
+        self._trains_vlim = not self.frozen(step)
+        lessons = []
+        for slot, sample in enumerate(batch):
+            answer, rng = true_answer(sample), stream("lesson", self.seed, step, slot)
+            boxes = jitter(answers.to_boxes(answer), (step - 1) / self.config.jitter_steps, rng)
+            lessons.append(Lesson(sample, [answer], boxes, int(rng.integers(2**63))))
+        self._decisions = sum(len(answers.decisions(lesson.answers[0])) for lesson in lessons)
+        self._instances = sum(len(sample.targets) for sample in batch)
+        return lessons
+
+    def loss(self, lessons: Sequence[Lesson], tally: Tally) -> Tensor:
+        vlim = self.policy.vlim
+        with self.policy.autocast(), torch.set_grad_enabled(self._trains_vlim):
+            views = vlim.look([lesson.sample.photo for lesson in lessons])
+            reading = vlim([Query(v, one.sample.expression, one.answers) for v, one in zip(views, lessons, strict=True)])
+        entropy = -reading.log_probs.sum()
+        tally.add("loss/cross_entropy", entropy.item(), len(reading.log_probs))
+        loss = entropy / self._decisions
+        if self.stage == 2 and any(lesson.sample.targets for lesson in lessons):
+            for name, values in self._contour_terms(lessons, read_out(vlim, reading)).items():
+                tally.add(f"loss/{name}", values.sum().item(), len(values))
+                loss = loss + WEIGHTS[name] * values.sum() / self._instances
+        return loss
+
+    def _contour_terms(self, lessons: Sequence[Lesson], readout: Readout) -> dict[str, Tensor]:
+        head = self.policy.contour
+        boxes = torch.from_numpy(np.concatenate([lesson.start_boxes for lesson in lessons])).to(readout.boxes)
+        torch.manual_seed(lessons[0].dropout_seed)
+        with self.policy.autocast(), head.dropout(self.config.dropout):
+            scene = head.observe(replace(readout, boxes=boxes))
+            evolution = head.evolve(scene)
+            cells = scene.rings.to_photo(grid_points(DISTANCE_GRID, REGION_EXTENT, boxes.device)[None])
+            distance = head.distance(scene.pixels.sample(cells))[..., 0].float()
+        rings, path, chunk = scene.rings, evolution.path, head.config.chunk
+        truths = [lesson.sample.masks[index] for lesson in lessons for index in answer_order(lesson.sample)]
+        targets = make_targets(truths, rings, self.config.region_grid)
+        routing = torch.cat([routing.probabilities for routing in evolution.routings], dim=1)
+        return {
+            "trajectory": losses.trajectory(rings, path, targets.ring, chunk),
+            "region": losses.region(rings, path, targets.region, chunk, self.config.region_grid),
+            "smoothness": losses.smoothness(rings, path[:, -1]),
+            "spacing": losses.spacing(rings, path[:, -1]),
+            "distance": (distance - targets.distance).abs().mean(dim=1),
+            "router": losses.router(routing).expand(len(boxes)),
+        }

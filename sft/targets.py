@@ -1,0 +1,50 @@
+"""What stage II asks of each instance, in the units of its jittered box."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+from torch import Tensor
+
+from contour_rl.data import masks, outlines
+from contour_rl.data.masks import Rle
+from contour_rl.policy.rings import Rings, grid_points
+
+REGION_EXTENT = 1.6
+DISTANCE_GRID = 16
+DISTANCE_LIMIT = 0.25
+JITTER_START, JITTER_END = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class Targets:
+    ring: Tensor
+    """[instances, vertices, 2]"""
+    region: Tensor
+    """The true mask on the region grid, [instances, cells]."""
+    distance: Tensor
+    """Signed distance to the outline on the distance grid, positive inside, [instances, cells]."""
+
+
+def jitter(boxes: np.ndarray, progress: float, rng: np.random.Generator) -> np.ndarray:
+    """Move each edge, so that the head learns to start from a box that is not quite right."""
+    reach = JITTER_START + (JITTER_END - JITTER_START) * min(1, progress)
+    sizes = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    return (boxes + rng.uniform(-reach, reach, boxes.shape) * sizes).clip(0, 1)
+
+
+def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int) -> Targets:
+    region_cells, distance_cells = (grid_points(side, REGION_EXTENT).numpy() for side in (region_grid, DISTANCE_GRID))
+    centres, sizes, goals = (tensor.cpu().numpy().copy() for tensor in (rings.centre, rings.size, rings.ellipse()))
+    regions, distances = [], []
+    for truth, centre, size, goal, count in zip(truths, centres, sizes, goals, rings.counts.tolist(), strict=True):
+        dense = masks.decode(truth)
+        centre, size = centre * dense.shape[::-1], size * dense.shape[::-1]
+        loops = outlines.trace(dense)
+        goal[:count] = (outlines.align(outlines.bridge(loops), centre + size * goal[:count]) - centre) / size
+        regions.append(masks.covers(dense, centre + size * region_cells))
+        gaps = cdist(distance_cells, (np.concatenate(loops) - centre) / size).min(axis=1).clip(max=DISTANCE_LIMIT)
+        distances.append(np.where(masks.covers(dense, centre + size * distance_cells), gaps, -gaps))
+    return Targets(*(torch.from_numpy(np.stack(part)).to(rings.size) for part in (list(goals), regions, distances)))
