@@ -48,6 +48,12 @@ class Contours:
     calm: np.ndarray
     """The same for noise-free actions."""
 
+    @classmethod
+    def empty(cls, cycles: int, vertices: int, chunk: int, layers: int) -> "Contours":
+        decisions, rings = (0, cycles, vertices, chunk), np.zeros((0, vertices, 2), np.float32)
+        actions, log_probs = np.zeros((*decisions, 2), np.float32), np.zeros(decisions, np.float32)
+        return cls(np.zeros(0, int), actions, log_probs, np.zeros((0, cycles, layers), int), rings, rings)
+
 
 @dataclass(frozen=True)
 class Group:

@@ -1,0 +1,38 @@
+"""The language model as vLLM is given it: a stock checkpoint whose whole vocabulary is the answer alphabet.
+
+Prompts arrive as embeddings, so no other row is needed, and vLLM's token ids are our symbols.
+"""
+
+import copy
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from contour_rl.data.answers import END, SYMBOLS
+from contour_rl.policy.checkpoint import WEIGHTS, save_weights, stored_weights
+from contour_rl.policy.model import Policy
+from contour_rl.policy.prompt import ANSWER_TOKENS
+
+PREFIX = "vlim.language."
+
+
+def export_language_model(policy: Policy, folder: Path) -> None:
+    """The frozen weights alone. LoRA is never merged into them."""
+    folder.mkdir(parents=True)
+    language = policy.vlim.language
+    stored = stored_weights(policy, lora=False)
+    weights = {name.removeprefix(PREFIX): weight.detach() for name, weight in stored.items() if name.startswith(PREFIX)}
+    for name in {"model.embed_tokens.weight", "lm_head.weight"} & weights.keys():
+        weights[name] = weights[name][policy.vlim.answer_ids]
+    save_weights(weights, folder / WEIGHTS)
+
+    config = copy.deepcopy(language.config)
+    config.update({"vocab_size": SYMBOLS, "eos_token_id": END, "bos_token_id": None, "pad_token_id": None})
+    config.architectures = [type(language).__name__]
+    config.save_pretrained(folder)
+
+    end = ANSWER_TOKENS[END]
+    tokenizer = Tokenizer(models.WordLevel({token: symbol for symbol, token in enumerate(ANSWER_TOKENS)}, end))
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end).save_pretrained(folder)

@@ -1,0 +1,125 @@
+"""Sampling on vLLM. It sees a stock language model, a LoRA adapter and prompts as embeddings."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from contour_rl.data.answers import LARK_GRAMMAR, MAX_LENGTH, decisions
+from contour_rl.policy.checkpoint import save_adapter
+from contour_rl.policy.decoder import Decoded
+from contour_rl.policy.model import Policy
+from contour_rl.policy.packing import Query, pack
+from contour_rl.rollout.config import RolloutConfig
+from contour_rl.rollout.export import export_language_model
+
+MAX_TOKENS = 4096
+"""Of a prompt and its answer."""
+LORA_RANKS = (8, 16, 32, 64, 128, 256)
+"""The sizes of adapter that vLLM has kernels for."""
+
+
+class VllmEngine:
+    def __init__(self, policy: Policy, config: RolloutConfig, scratch: Path) -> None:
+        self.policy, self.config = policy, config
+        self._folder = Path(tempfile.mkdtemp(prefix="vllm-", dir=scratch))
+        self._adapter: Any = None
+        export_language_model(policy, self._folder / "base")
+        self._llm = _start(policy, config, self._folder)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Each version gets a new name, id and path: vLLM would keep using an adapter that was overwritten."""
+        from vllm.lora.request import LoRARequest
+
+        old = self._adapter
+        number = old.lora_int_id + 1 if old else 1
+        folder = self._folder / f"adapter-{number}"
+        folder.mkdir()
+        save_adapter(self.policy, folder)
+        self._adapter = LoRARequest(folder.name, number, str(folder))
+        if old:
+            self._llm.llm_engine.remove_lora(old.lora_int_id)
+            self._llm.reset_prefix_cache()
+            shutil.rmtree(old.lora_path)
+
+    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> list[list[Decoded]]:
+        from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+        settings = [
+            SamplingParams(
+                n=self.config.rollouts_per_group,
+                temperature=self.config.temperature,
+                seed=seed,
+                max_tokens=MAX_LENGTH,
+                logprobs=0,
+                detokenize=False,
+                structured_outputs=StructuredOutputsParams(grammar=LARK_GRAMMAR),
+            )
+            for seed in seeds
+        ]
+        results = self._llm.generate(self._prompts(queries), settings, lora_request=self._adapter, use_tqdm=False)
+        return [[_decoded(output) for output in result.outputs] for result in results]
+
+    def _prompts(self, queries: Sequence[Query]) -> list[dict[str, torch.Tensor]]:
+        """A prompt is all that its answer's opening `<box>` may attend to, but itself."""
+        vlim = self.policy.vlim
+        packed = pack(queries, vlim.prompter, vlim.device)
+        embeddings, visible = vlim.embed(packed).cpu(), packed.visible.flatten(0, 1).cpu()
+        return [
+            {"prompt_embeds": embeddings[row, visible[places[0][0]]][:-1]}
+            for row, places in zip(packed.rows, packed.answer_places, strict=True)
+        ]
+
+
+def _decoded(output: Any) -> Decoded:
+    if output.finish_reason != "stop":  # vLLM reports a failed grammar this way, and raises nothing.
+        raise RuntimeError(f"vLLM ended an answer with finish_reason={output.finish_reason!r}")
+    answer = tuple(output.token_ids)
+    log_probs = [output.logprobs[position][answer[position]].logprob for position in decisions(answer)]
+    return Decoded(answer, np.array(log_probs, dtype=np.float32))
+
+
+def _start(policy: Policy, config: RolloutConfig, folder: Path) -> Any:
+    on_cpu = policy.device.type == "cpu"
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    options: dict[str, Any] = {}
+    if on_cpu:
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
+        # A seeded request fails on a CPU if its prefill is cut into chunks.
+        options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_batched_tokens": 2 * MAX_TOKENS}
+        _load_cpu_kernels()
+    if not dist.is_initialized():  # vLLM would open a TCP store, which listens on every address.
+        dist.init_process_group("gloo" if on_cpu else "nccl", (folder / "store").as_uri(), rank=0, world_size=1)
+    from vllm import LLM
+
+    return LLM(
+        str(folder / "base"),
+        dtype=str(policy.dtype).removeprefix("torch."),
+        max_model_len=MAX_TOKENS,
+        enable_prompt_embeds=True,
+        enable_prefix_caching=True,
+        enable_lora=True,
+        max_lora_rank=next(rank for rank in LORA_RANKS if rank >= policy.config.lora_rank),
+        logprobs_mode="processed_logprobs",  # The default leaves out the temperature and the grammar.
+        structured_outputs_config={"backend": "guidance"},
+        generation_config="vllm",
+        distributed_executor_backend="uni",
+        kv_cache_memory_bytes=int(config.vllm_cache_gb * 2**30),
+        gpu_memory_utilization=0.1,  # With the cache's size given, only the share that must be free at the start.
+        **options,
+    )
+
+
+def _load_cpu_kernels() -> None:
+    """vLLM's wheel is built for GPUs. `.ci/build-vllm-cpu` adds AVX2 kernels, which it overlooks on newer CPUs."""
+    if (kernels := find_spec("vllm._C_AVX2")) and not find_spec("vllm._C_AVX512"):
+        torch.ops.load_library(kernels.origin)
