@@ -62,14 +62,14 @@ class SftLearnerConfig(LearnerConfig):
 
     contour_rate: NonNegativeFloat = 1e-4
     warmup_steps: NonNegativeInt = 300
-    final_rate_share: float = Field(0.05, ge=0, le=1)
+    final_rate_share: float = Field(default=0.05, ge=0, le=1)
     weight_decay: NonNegativeFloat = 0.05
 
 
 class SftRun(RunConfig):
     out: Path = Path("runs/sft")
     steps: PositiveInt = 6000
-    stage: int = Field(2, ge=1, le=2)
+    stage: int = Field(default=2, ge=1, le=2)
     """1 trains grounding. 2 trains grounding and contours."""
     expressions_per_step: PositiveInt = 48
     sft: SftConfig = SftConfig()
@@ -80,7 +80,7 @@ class TrainRun(RunConfig):
     out: Path = Path("runs/train")
     steps: PositiveInt = 1500
     groups_per_step: PositiveInt = 16
-    no_target_share: float = Field(0.25, ge=0, lt=1)
+    no_target_share: float = Field(default=0.25, ge=0, lt=1)
     """No-target expressions, where the data has any, are repeated until they make this share of the groups."""
     reward: Literal["dect"] = "dect"
     rollout: RolloutConfig = RolloutConfig()

@@ -44,6 +44,7 @@ class RayHosts:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase())
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other busy program starves the workers.
         try:
             ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, num_cpus=0)
         finally:

@@ -34,7 +34,7 @@ class Thing:
 
 
 def draw_scene(rng: np.random.Generator) -> tuple[Image.Image, list[Thing]]:
-    things = _place(rng, count=int(rng.integers(3, 6)))
+    things = _place(rng, count=int(rng.integers(1, 6)))
     stripes = np.sin(_PIXELS @ rng.normal(0, 0.5, 2).astype(np.float32))[..., None]
     pixels = rng.uniform(80, 150) + _clouds(rng, 22) + 10 * stripes
     mottle = _clouds(rng, 12)

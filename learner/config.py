@@ -17,11 +17,13 @@ class LearnerConfig(Settings):
     vlim_rate: NonNegativeFloat = 2e-6
     contour_rate: NonNegativeFloat = 1e-5
     warmup_steps: NonNegativeInt = 50
-    final_rate_share: float = Field(1.0, ge=0, le=1)
+    final_rate_share: float = Field(default=1.0, ge=0, le=1)
     """A cosine takes the rates down to this share by the last step."""
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     """The VLIM and the contour head are each clipped to this."""
+    muon: bool = False
+    """Orthogonalise each matrix's update. An untrained model needs it to learn what words refer to."""
 
     def rates(self, step: int, steps: int) -> dict[str, float]:
         """By branch. Steps count from 1."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from contour_rl.data.errors import UserError
 from contour_rl.learner.config import LearnerConfig
+from contour_rl.learner.muon import orthogonalised
 
 BETAS = (0.9, 0.95)
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -43,6 +44,10 @@ class Engine:
             parameter.data = parameter.data.float()
         self._max_norm = config.max_grad_norm
         self._norms: dict[str, float] = {}
+        matrices = {
+            id(p) for name, p in self.parameters.items() if config.muon and p.dim() == 2 and "embed" not in name
+        }
+        self._muon_matrices = {name: [p for p in branch if id(p) in matrices] for name, branch in branches.items()}
         groups = [{"name": name, "params": branch} for name, branch in branches.items()]
         self._adam = torch.optim.AdamW(groups, lr=0, betas=BETAS, weight_decay=config.weight_decay, fused=True)
         self._adam.register_step_pre_hook(self._clip)
@@ -85,7 +90,8 @@ class Engine:
         for group in self._adam.param_groups:
             group["lr"] = rates[group["name"]]
         self._norms = {}
-        self._engine.step()
+        with orthogonalised(self._muon_matrices, rates):
+            self._engine.step()
         if self._engine.optimizer.overflow:
             raise UserError("the gradient is not finite: lower learner.vlim_rate or learner.contour_rate")
         return self._norms

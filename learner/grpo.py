@@ -111,7 +111,7 @@ class Grpo:
             return torch.func.functional_call(self.policy.vlim, self._reference, (queries, self.temperature)).log_probs
 
     def _contours(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
-        """Replay: the actions, and so the past rings, and the routes are fixed. Features and means are computed anew."""
+        """Replay. The routes, the actions and so the past rings are fixed. Features and means are computed anew."""
         readout = read_out(self.policy.vlim, reading, [item.teaches_contours for item in items])
         items = [item for item in items if item.teaches_contours]
         played = [item.group.contours for item in items]

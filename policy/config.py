@@ -77,6 +77,7 @@ TINY_CONFIG = ModelConfig(
         "intermediate_size": 128,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
+        "initializer_range": 0.06,
     },
     text={
         "model_type": "qwen2",
@@ -87,7 +88,8 @@ TINY_CONFIG = ModelConfig(
         "num_key_value_heads": 3,
         "max_position_embeddings": 4096,
         "tie_word_embeddings": True,
-        "initializer_range": 0.05,
+        "initializer_range": 0.1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
     max_patches=256,
     lora_rank=8,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from contour_rl.data.answers import SCALE
+from contour_rl.data.errors import UserError
 
 SYSTEM = "system\nYou are a helpful assistant.\n"
 USER = "user\n<image 1>"
@@ -28,10 +29,8 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         tokenizer.encode_special_tokens = True  # A control token that a user types stays text.
-        start, end, self.image_id, image_open, self._image_close, ref_open, self._ref_close = map(
-            tokenizer.token_to_id, CONTROLS
-        )
-        self.answer_ids: list[int] = [tokenizer.token_to_id(token) for token in ANSWER_TOKENS]
+        start, end, self.image_id, image_open, self._image_close, ref_open, self._ref_close = map(self._id, CONTROLS)
+        self.answer_ids = [self._id(token) for token in ANSWER_TOKENS]
         turn = (end, *self._encode("\n"), start)
         self._opening = (start, *self._encode(SYSTEM), *turn, *self._encode(USER), image_open)
         self._reply = (*turn, *self._encode(ASSISTANT), ref_open)
@@ -51,6 +50,11 @@ class Prompter:
         inside = [index for index, (start, end) in enumerate(task.offsets) if end > first and start < last]
         ids = (*task.ids, *self._reply, *self._encode(expression), self._ref_close)
         return Branch(ids, range(inside[0], inside[-1] + 1))
+
+    def _id(self, token: str) -> int:
+        if (found := self.tokenizer.token_to_id(token)) is None:
+            raise UserError(f"the model's tokenizer has no token {token}")
+        return found
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -11,6 +11,7 @@ from contour_rl.data.generate import scene_samples
 from contour_rl.policy import prompt
 from contour_rl.policy.config import ModelConfig
 from contour_rl.policy.model import Policy
+from contour_rl.policy.vlim import Vlim
 
 
 def scene_tokenizer() -> Tokenizer:
@@ -27,18 +28,33 @@ def scene_tokenizer() -> Tokenizer:
 
 
 def untrained_policy(config: ModelConfig, seed: int, dtype: torch.dtype = torch.float32) -> Policy:
-    """Coordinate rows and patch positions start as waves of their value. From random rows, boxes are never learned."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         policy = Policy(config, scene_tokenizer(), dtype)
-        vlim = policy.vlim
-        rows = vlim.language.get_input_embeddings().weight
-        rows[vlim.answer_ids[: SCALE + 1]] = 0.14 * _waves(torch.linspace(0, 1, SCALE + 1), vlim.width).to(dtype)
-        table = vlim.tower.patch_embed.pos_emb.position_embeddings
-        height, width, channels = table.shape
-        y, x = torch.meshgrid((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width, indexing="ij")
-        table.copy_(0.2 * torch.cat([_waves(axis, channels // 2, top=6) for axis in (x, y)], dim=-1))
+        _start_tower(policy.vlim)
+        _start_language_model(policy.vlim)
     return policy
+
+
+def _start_tower(vlim: Vlim) -> None:
+    """A patch starts as its mean colour and waves of its position, with only a little of its texture."""
+    kernel = vlim.tower.patch_embed.proj.weight
+    kernel.normal_(std=0.02).add_(0.8 * torch.randn(*kernel.shape[:2], 1, 1) / kernel[0, 0].numel())
+    table = vlim.tower.patch_embed.pos_emb.position_embeddings
+    height, width, channels = table.shape
+    y, x = torch.meshgrid((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width, indexing="ij")
+    table.copy_(0.6 * torch.cat([_waves(axis, channels // 2, top=6) for axis in (x, y)], dim=-1))
+
+
+def _start_language_model(vlim: Vlim) -> None:
+    """Coordinate rows start as waves of their value: from random rows, boxes are never learned."""
+    rows = vlim.language.get_input_embeddings().weight
+    rows.normal_(std=0.3)
+    rows[vlim.answer_ids] = 0.1 * torch.randn_like(rows[vlim.answer_ids])
+    rows[vlim.answer_ids[: SCALE + 1]] = 0.14 * _waves(torch.linspace(0, 1, SCALE + 1), vlim.width).to(rows.dtype)
+    # Equal biases on fast rotary channels make the first head read the last few tokens, not the photo's many.
+    for block in vlim.language.model.layers:
+        block.self_attn.q_proj.bias[2:7] = block.self_attn.k_proj.bias[2:7] = 2.8
 
 
 def _waves(values: Tensor, width: int, top: float = 20) -> Tensor:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["dustbin_credits"]  # noqa: F822
+__all__ = ["dustbin_credits"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ EPSILON, DUSTBIN = 0.05, 0.25
 
 class ScoringConfig(Settings):
     workers: PositiveInt = 1
-    epsilon: float = Field(EPSILON, ge=0.005)
+    epsilon: float = Field(default=EPSILON, ge=0.005)
     """The weight of the transport plan's entropy."""
-    dustbin: float = Field(DUSTBIN, ge=0, le=1)
+    dustbin: float = Field(default=DUSTBIN, ge=0, le=1)
     """The quality of leaving a prediction or a target unmatched."""

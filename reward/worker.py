@@ -36,7 +36,7 @@ class RewardWorker:
             gains = (plan * (sampled - quality)).sum(axis=1, keepdims=True)
         else:
             gains = np.zeros((len(credits), 0))
-        return Score(np.array([transport.reward for transport in transports]), credits, quality.any(axis=1), gains)
+        return Score(np.array([transport.reward for transport in transports]), credits, quality.sum(axis=1) > 0, gains)
 
 
 def _draw(group: Group, rings: np.ndarray) -> list[Rle]:

@@ -13,8 +13,8 @@ class RolloutConfig(Settings):
     workers: PositiveInt = 1
     groups_per_chunk: PositiveInt = 8
     """The groups that a worker samples as one batch. A step needs at least a chunk for each worker."""
-    rollouts_per_group: int = Field(8, ge=2)
-    temperature: float = Field(0.7, ge=0.01, le=2)
+    rollouts_per_group: int = Field(default=8, ge=2)
+    temperature: float = Field(default=0.7, ge=0.01, le=2)
     action_noise: PositiveFloat = 0.05
     """The standard deviation of a sampled action around its mean."""
     vllm_cache_gb: PositiveFloat = 2.0

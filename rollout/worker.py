@@ -40,7 +40,9 @@ class RolloutWorker:
             views = vlim.look([sample.photo for sample in samples])
             queries = [Query(view, sample.expression) for view, sample in zip(views, samples, strict=True)]
             drawn = self.engine.sample(queries, [int(rng.integers(2**62)) for rng in rngs])
-            kept = [group if sample.targets else _with_refusal(group) for group, sample in zip(drawn, samples, strict=True)]
+            kept = [
+                group if sample.targets else _with_refusal(group) for group, sample in zip(drawn, samples, strict=True)
+            ]
             answers = [[REFUSAL if one is None else one.answer for one in group] for group in kept]
             queries = [replace(query, answers=own) for query, own in zip(queries, answers, strict=True)]
             reading = vlim(queries, self.config.temperature)

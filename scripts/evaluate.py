@@ -19,7 +19,9 @@ def evaluate(checkpoint: str, dataset: Path, split: str, true_boxes: bool, as_js
     if unmasked := int((~data.masked[numbers]).sum()):
         raise UserError(f"{unmasked} expressions in {split} have a box but no mask, and the metrics need masks")
     if true_boxes and (crowded := int((data.target_counts[numbers] > MAX_BOXES).sum())):
-        raise UserError(f"--true-boxes takes at most {MAX_BOXES} targets, and {crowded} expressions in {split} have more")
+        raise UserError(
+            f"--true-boxes takes at most {MAX_BOXES} targets, and {crowded} expressions in {split} have more"
+        )
 
     from contour_rl.evaluation.batches import batches
     from contour_rl.evaluation.metrics import judge, summarise

@@ -10,11 +10,11 @@ from contour_rl.data.settings import Settings
 class SftConfig(Settings):
     tune: Literal["adapter", "all"] = "adapter"
     """What trains in the VLIM: LoRA and the projector, or every weight, for a model that starts untrained."""
-    vlim_steps: int = Field(750, ge=0)
+    vlim_steps: int = Field(default=750, ge=0)
     """Stage II freezes the VLIM after this many steps."""
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
     """In the contour head."""
     jitter_steps: PositiveInt = 3000
     """Steps over which the error put into each edge of a true box grows from 5% to 10%."""
-    region_grid: int = Field(128, ge=8, le=512)
+    region_grid: int = Field(default=128, ge=8, le=512)
     """The side of the grid on which the region loss compares masks."""

@@ -76,7 +76,9 @@ class Supervised:
         vlim = self.policy.vlim
         with self.policy.autocast(), torch.set_grad_enabled(self._trains_vlim):
             views = vlim.look([lesson.sample.photo for lesson in lessons])
-            reading = vlim([Query(v, one.sample.expression, one.answers) for v, one in zip(views, lessons, strict=True)])
+            reading = vlim(
+                [Query(v, one.sample.expression, one.answers) for v, one in zip(views, lessons, strict=True)]
+            )
         entropy = -reading.log_probs.sum()
         tally.add("loss/cross_entropy", entropy.item(), len(reading.log_probs))
         loss = entropy / self._decisions

@@ -29,7 +29,7 @@ class Line(BaseModel):
     image: str
     expression: str
     split: str | None = None
-    instances: list[Instance] | None = Field(None, max_length=MAX_TARGETS)
+    instances: list[Instance] | None = Field(default=None, max_length=MAX_TARGETS)
 
 
 def read_jsonl(path: Path, images: Path | None, id_prefix: str = "") -> Iterator[Entry]:

@@ -2,8 +2,8 @@
 stage1:
   out: runs/tiny-stage1
   model: tiny-untrained
-  steps: 12000
-  expressions_per_step: 96
+  steps: 10000
+  expressions_per_step: 64
   expressions_per_image: 8
   checkpoint_every: 1000
   eval_every: 1000
@@ -11,8 +11,9 @@ stage1:
     tune: all
   learner:
     tokens_per_micro_batch: 8192
-    vlim_rate: 2e-3
-    warmup_steps: 200
+    muon: true
+    vlim_rate: 1.5e-3
+    warmup_steps: 50
     final_rate_share: 0.02
 stage2:
   out: runs/tiny-stage2

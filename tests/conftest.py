@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from contour_rl.cluster.offline import keep_local
+from contour_rl.data.generate import write_scenes
+
+keep_local()
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A small generated data set, unlike any that the shipped checkpoint has seen."""
+    folder = tmp_path_factory.mktemp("scenes") / "data"
+    write_scenes(folder, train=60, val=8, seed=99)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("CONTOUR_RL_TEST_DATA")
+    if not folder:
+        pytest.skip("CONTOUR_RL_TEST_DATA does not name a folder that holds refer/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def one_rank(tmp_path_factory):
+    """This process as the only rank of a DeepSpeed job."""
+    import torch
+
+    from contour_rl.learner.engine import join
+
+    join(0, 1, (tmp_path_factory.mktemp("rank") / "store").as_uri(), torch.device("cpu"))

@@ -1,0 +1,76 @@
+import pytest
+from support import needs_vllm
+
+from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.placement import Placement, choose_engine, place
+from contour_rl.data.errors import UserError
+from contour_rl.rollout.config import RolloutConfig
+from contour_rl.scripts.configs import load_config
+
+
+def test_overrides_beat_the_file_which_beats_its_preset(tmp_path):
+    text = "\ufeffpreset: tiny\r\nsteps: 010\r\n\r\nseed: 3\r\n"
+    text += "learner:\r\n  vlim_rate: 1e-5  # low\r\neval_split: 2024\r\n"
+    (tmp_path / "my run.yaml").write_bytes(text.encode())
+    config = load_config(TrainRun, str(tmp_path / "my run.yaml"), ["seed=4", "cluster.address=none"])
+    assert (config.steps, config.seed, config.learner.vlim_rate, config.eval_split) == (10, 4, 1e-5, "2024")
+    assert config.learner.contour_rate == load_config(TrainRun, "tiny").learner.contour_rate
+    assert config.cluster.address == "none"
+
+
+def test_the_stage_picks_the_presets_section():
+    assert [load_config(SftRun, "tiny", [f"stage={stage}"]).model for stage in (1, 2)] == ["tiny-untrained", "tiny"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("setps=3", "unknown key setps: did you mean steps?"),
+        ("rollout.engin=torch", "did you mean rollout.engine?"),
+        ("temperature=1", "did you mean rollout.temperature?"),
+        ("stage=1", "stage is a key of `contour-rl sft` only"),
+        ("steps=-1", "steps: the value should be greater than 0"),
+        ("learner.vlim_rate=nan", "learner.vlim_rate: the value should be a finite number"),
+        ("rollout.engine=sglang", "rollout.engine: the value should be 'auto', 'vllm' or 'torch', not 'sglang'"),
+        ("rollout.workers=9", "lower rollout.groups_per_chunk"),
+        ("steps", "not of the form key=value"),
+    ],
+)
+def test_an_error_names_the_key(override, message):
+    with pytest.raises(UserError) as error:
+        load_config(TrainRun, "tiny", [override])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 1\nsteps: 2", "line 2: steps is set twice"),
+        ("a: [", "line 1"),
+        ("steps=3", "key: value"),
+        ("", "model"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(TrainRun, str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(("gpus", "learners", "rollouts"), [(1, 1, 1), (1, 1, 3), (2, 2, 2), (4, 3, 5), (8, 4, 4)])
+def test_the_workers_fit_on_the_gpus_and_no_two_ranks_share_one(gpus, learners, rollouts):
+    placement = place(gpus, learners, rollouts)
+    assert placement.learner_gpus > 0.5
+    room = [1 - placement.learner_gpus] * learners + [1] * (gpus - learners)
+    assert sum(int(free / placement.rollout_gpus + 1e-9) for free in room) >= rollouts
+
+
+def test_more_ranks_than_gpus_is_refused():
+    with pytest.raises(UserError, match=r"learner\.workers is 2"):
+        place(1, 2)
+
+
+@needs_vllm
+def test_vllm_is_the_default_only_where_rollouts_have_their_own_gpu():
+    placements = (Placement(0), place(1, 1, 1), place(2, 1, 1))
+    assert [choose_engine(RolloutConfig(), placement) for placement in placements] == ["torch", "torch", "vllm"]

@@ -1,0 +1,160 @@
+"""The real DeepSpeed engine against plain PyTorch, on one rank and on two."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import mixed_samples, rollout_worker, scored, tiny
+
+from contour_rl.data.errors import UserError
+from contour_rl.data.tally import Tally
+from contour_rl.learner.batching import micro_batches
+from contour_rl.learner.config import GrpoConfig, LearnerConfig
+from contour_rl.learner.engine import join
+from contour_rl.learner.grpo import Grpo
+from contour_rl.learner.worker import Learner
+from contour_rl.sft.config import SftConfig
+from contour_rl.sft.objective import Supervised
+
+MAX_NORM = 0.05
+CASES = ["stage 1", "stage 2", "stage 3", "one photo has a signal", "one rank has no contours", "no signal"]
+
+
+def config_of(budget=1, **settings):
+    settings = {"vlim_rate": 1e-4, "contour_rate": 3e-4, "warmup_steps": 0, "max_grad_norm": MAX_NORM} | settings
+    return LearnerConfig(tokens_per_micro_batch=budget, **settings)
+
+
+def objective_of(case):
+    if case in ("stage 1", "stage 2"):
+        stage = int(case[-1])
+        return Supervised(tiny(), SftConfig(tune=("all", "adapter")[stage - 1], dropout=0, region_grid=16), stage, 0)
+    return Grpo(tiny(), GrpoConfig(), 0.7, 0.05, seed=0)
+
+
+def batch_of(case):
+    samples = mixed_samples()
+    if case in ("stage 1", "stage 2"):
+        return samples
+    if case == "one rank has no contours":
+        samples = [samples[0], replace(samples[2], targets=())]
+    ((groups, views, scores),) = scored(rollout_worker(rollouts_per_group=4), samples)
+    keep = {"one photo has a signal": 1, "no signal": 0}.get(case, len(scores))
+    scores[keep:] = [replace(score, rewards=0 * score.rewards, gains=0 * score.gains) for score in scores[keep:]]
+    return [(groups, views, scores)]
+
+
+def deepspeed_step(case, budget):
+    learner = Learner(objective_of(case), config_of(budget), steps=10)
+    return learner.update(1, batch_of(case)).means(), {k: v.clone() for k, v in learner.engine.state().items()}
+
+
+def assert_matches_plain_pytorch(case, figures, state):
+    """After one step, Adam's first moment is a tenth of the clipped gradient."""
+    objective = objective_of(case)
+    names = {id(parameter): name for name, parameter in objective.policy.named_parameters()}
+    for parameter in objective.policy.parameters():
+        parameter.requires_grad_().grad = torch.zeros_like(parameter)
+    if items := objective.prepare(1, batch_of(case), Tally()):
+        objective.loss(items, Tally()).backward()
+    assert bool(items) == (case != "no signal")
+    for branch, parameters in objective.branches().items():
+        norm = torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM)
+        torch.optim.AdamW(parameters, config_of().rates(1, 10)[branch], (0.9, 0.95), weight_decay=0).step()
+        found, weights = (
+            torch.cat([state[f"{k}/{names[id(p)]}"].flatten() for p in parameters]) for k in ("exp_avg", "weight")
+        )
+        expected = torch.cat([parameter.grad.flatten() for parameter in parameters])
+        tolerance = 2e-2 if case == "stage 2" else 1e-3  # The router's entropy is taken within a micro-batch.
+        assert figures[f"grad_norm/{branch}"] == pytest.approx(norm.item(), rel=tolerance)
+        assert (10 * found - expected).norm() <= tolerance * expected.norm()
+        assert (weights - torch.cat([p.detach().flatten() for p in parameters])).abs().median() < 1e-7
+
+
+@pytest.mark.parametrize("budget", [1, 100_000])
+@pytest.mark.parametrize("case", CASES[:3])
+def test_one_rank_matches_plain_pytorch_however_the_batch_is_split(one_rank, case, budget):
+    assert_matches_plain_pytorch(case, *deepspeed_step(case, budget))
+
+
+def three_steps(folder, *, resume=False, muon=False):
+    learner, batch = Learner(objective_of("stage 3"), config_of(muon=muon), steps=10), batch_of("stage 3")
+    if resume:
+        learner.restore(folder / "saved", 2)
+    else:
+        learner.update(1, batch)
+        learner.update(2, batch)
+        learner.save(folder / "saved")
+    learner.update(3, batch)
+    return torch.cat([weight.flatten() for weight in learner.weights().values()])
+
+
+def _rank_main(rank, folder):
+    torch.set_num_threads(1)
+    join(rank, 2, (folder / "store").as_uri(), torch.device("cpu"))
+    results = {case: deepspeed_step(case, budget=1) for case in CASES}
+    results["muon"] = three_steps(folder, muon=True)
+    results["three steps"] = three_steps(folder)
+    torch.save(results, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(_rank_main, (folder,), nprocs=2)
+    return folder, [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_match_plain_pytorch_even_when_one_has_nothing_to_learn(two_ranks, case):
+    first, second = (results[case] for results in two_ranks[1])
+    assert all(torch.equal(first[1][name], second[1][name]) for name in first[1])
+    assert_matches_plain_pytorch(case, *first)
+
+
+def test_a_checkpoint_of_two_ranks_carries_on_with_one(two_ranks, one_rank):
+    folder, (results, _) = two_ranks
+    assert (three_steps(folder, resume=True) - results["three steps"]).abs().mean() < 1e-7
+
+
+def test_muon_changes_the_update_alike_on_every_rank(two_ranks):
+    first, second = two_ranks[1]
+    assert torch.equal(first["muon"], second["muon"])
+    assert (first["muon"] - first["three steps"]).abs().mean() > 1e-5
+
+
+def test_stage_two_freezes_the_vlim_when_told(one_rank):
+    objective = Supervised(tiny(), SftConfig(vlim_steps=1, region_grid=16), stage=2, seed=0)
+    learner, changed = Learner(objective, config_of(weight_decay=0.05), steps=10), []
+    for step in (1, 2):
+        before = learner.weights()
+        learner.update(step, mixed_samples())
+        changed.append({name.split(".")[0] for name, new in learner.weights().items() if not new.equal(before[name])})
+    assert changed == [{"vlim", "contour"}, {"contour"}]
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run(one_rank):
+    learner = Learner(objective_of("stage 1"), config_of(), steps=10)
+    learner.policy.vlim.projector[1].bias.data.fill_(torch.nan)
+    with pytest.raises(UserError, match="not finite"):
+        learner.update(1, mixed_samples())
+
+
+def test_the_rates_warm_up_and_then_follow_a_cosine():
+    config = LearnerConfig(contour_rate=1, warmup_steps=10, final_rate_share=0.2)
+    assert [config.rates(step, 110)["contour"] for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.6, 0.2])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_micro_batches_hold_every_row_once_within_the_budget(seed):
+    rng = np.random.default_rng(seed)
+    lengths, world = rng.integers(10, 700, rng.integers(0, 30)).tolist(), int(rng.integers(1, 5))
+    shares = [micro_batches(lengths, 600, rank, world) for rank in range(world)]
+    batches = [batch for share in shares for batch in share]
+    assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= 600 for batch in batches)
+    assert np.ptp([sum(lengths[row] for batch in share for row in batch) for share in shares]) <= max(
+        lengths, default=0
+    )
