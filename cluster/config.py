@@ -28,23 +28,25 @@ class RunConfig(Settings):
     """The keys that may change between a stop and its resume."""
 
     out: Path
-    """The run folder. Running again with the same one resumes."""
+    steps: PositiveInt
     model: str = Field(min_length=1)
     """The checkpoint to start from: a folder, `tiny` or `tiny-untrained`."""
     data: Path | None = None
     """A data set. Without one, the demo's scenes are generated into the run folder."""
     head: Literal["contour"] = "contour"
-    steps: PositiveInt
+    """What turns boxes into masks."""
     seed: NonNegativeInt = 0
+    """Of the batches, the draws and any new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the frozen weights and the forward pass. `auto` is bf16 on a GPU. What trains is always fp32."""
     expressions_per_image: PositiveInt = 4
     """How many of a photo's expressions are sampled together, and share its pass."""
     checkpoint_every: PositiveInt = 100
+    """Steps between saves."""
     eval_split: str | None = None
     """The held-out split. Without one, some training photos are set aside, or the demo's scenes use `val`."""
     eval_every: NonNegativeInt = 250
-    """With 0, the model is measured only before and after."""
+    """Steps between measurements. With 0, the model is measured only before and after."""
     eval_expressions: PositiveInt = 2000
     """The most held-out expressions to measure on."""
     learner: LearnerConfig = LearnerConfig()
@@ -72,17 +74,22 @@ class SftRun(RunConfig):
     stage: int = Field(default=2, ge=1, le=2)
     """1 trains grounding. 2 trains grounding and contours."""
     expressions_per_step: PositiveInt = 48
+    """Over all ranks."""
     sft: SftConfig = SftConfig()
     learner: SftLearnerConfig = SftLearnerConfig()
 
 
 class TrainRun(RunConfig):
     out: Path = Path("runs/train")
+    """The run folder. Running again with the same one resumes."""
     steps: PositiveInt = 1500
+    """Updates in the whole run."""
     groups_per_step: PositiveInt = 16
+    """Expressions a step, over all workers."""
     no_target_share: float = Field(default=0.25, ge=0, lt=1)
     """No-target expressions, where the data has any, are repeated until they make this share of the groups."""
     reward: Literal["dect"] = "dect"
+    """Dustbin-augmented entropic credit transport."""
     rollout: RolloutConfig = RolloutConfig()
     scoring: ScoringConfig = ScoringConfig()
     grpo: GrpoConfig = GrpoConfig()

@@ -1,10 +1,9 @@
 """Where workers run. They are plain objects, and the loops reach them through this interface alone."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 from contour_rl.cluster.config import ClusterConfig
@@ -47,25 +46,18 @@ class InProcess:
     def wait(self, pending: list[Pending]) -> list[Any]:
         return pending
 
-    def close(self) -> None:
-        if (dist := sys.modules["torch"].distributed).is_initialized():
-            dist.destroy_process_group()
-
 
 @contextmanager
 def start_hosts(config: ClusterConfig) -> Iterator[Hosts]:
     keep_local()
     with tempfile.TemporaryDirectory(prefix="contour-rl-") as scratch:
         if config.address == "none":
-            hosts: Any = InProcess(scratch)
+            yield InProcess(scratch)
         else:
             from contour_rl.cluster.ray_hosts import RayHosts
 
-            hosts = RayHosts(scratch)
-        try:
-            yield hosts
-        finally:
-            hosts.close()
+            with closing(RayHosts(scratch)) as hosts:
+                yield hosts
 
 
 def cores() -> int:

@@ -15,11 +15,15 @@ class LearnerConfig(Settings):
     tokens_per_micro_batch: PositiveInt = 2048
     """Bounds memory, and leaves the gradient as it is. A photo and its expressions are never split."""
     vlim_rate: NonNegativeFloat = 2e-6
+    """The peak learning rate of the VLIM."""
     contour_rate: NonNegativeFloat = 1e-5
+    """That of the contour head."""
     warmup_steps: NonNegativeInt = 50
+    """Steps over which the rates rise to their peaks."""
     final_rate_share: float = Field(default=1.0, ge=0, le=1)
     """A cosine takes the rates down to this share by the last step."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's."""
     max_grad_norm: PositiveFloat = 1.0
     """The VLIM and the contour head are each clipped to this."""
     muon: bool = False

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from contour_rl.data.errors import UserError
 from contour_rl.learner.config import LearnerConfig
 from contour_rl.learner.muon import orthogonalised
+from contour_rl.policy.device import join_process_group
 
 BETAS = (0.9, 0.95)
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -23,14 +24,12 @@ BUCKET = 20_000_000
 
 
 def join(rank: int, world: int, rendezvous: str, device: torch.device) -> None:
-    """Meet the other ranks at `rendezvous`, which is torch.distributed's `init_method`."""
+    """Meet the other ranks, and ready DeepSpeed."""
     os.environ["LOCAL_RANK"] = "0"  # DeepSpeed takes this for the number of its GPU, and a rank is shown only its own.
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled at every start.
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if not dist.is_initialized():
-        dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=world)
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    join_process_group(device, rank, world, rendezvous)
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
 class Engine:
@@ -56,6 +55,7 @@ class Engine:
         self._engine, *_ = deepspeed.initialize(
             model=nn.ParameterList(self.parameters.values()),
             optimizer=self._adam,
+            dist_init_required=False,
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": 1,

@@ -1,8 +1,9 @@
-"""Where a worker computes, and in what precision."""
+"""Where a worker computes, in what precision, and with whom."""
 
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 
 
 def default_device() -> torch.device:
@@ -12,3 +13,17 @@ def default_device() -> torch.device:
 
 def compute_dtype(precision: Literal["auto", "bf16", "fp32"], device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and device.type == "cuda") else torch.float32
+
+
+def join_process_group(device: torch.device, rank: int = 0, world: int = 1, rendezvous: str = "") -> None:
+    """Unless this process is in one. Several ranks meet at `rendezvous`, which is torch's `init_method`.
+
+    Left to themselves, DeepSpeed and vLLM would open a TCP store, which listens on every address.
+    """
+    if dist.is_initialized():
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if world == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend, rendezvous, rank=rank, world_size=world)

@@ -32,6 +32,9 @@ def export_language_model(policy: Policy, folder: Path) -> None:
     config.architectures = [type(language).__name__]
     config.save_pretrained(folder)
 
+
+def export_tokenizer(folder: Path) -> None:
+    """It needs a folder of its own: beside the model's config it would be loaded as Qwen's, with tokens added."""
     end = ANSWER_TOKENS[END]
     tokenizer = Tokenizer(models.WordLevel({token: symbol for symbol, token in enumerate(ANSWER_TOKENS)}, end))
     tokenizer.decoder = decoders.ByteLevel()

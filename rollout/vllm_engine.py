@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from contour_rl.data.answers import LARK_GRAMMAR, MAX_LENGTH, decisions
 from contour_rl.policy.checkpoint import save_adapter
 from contour_rl.policy.decoder import Decoded
+from contour_rl.policy.device import join_process_group
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query, pack
 from contour_rl.rollout.config import RolloutConfig
-from contour_rl.rollout.export import export_language_model
+from contour_rl.rollout.export import export_language_model, export_tokenizer
 
 MAX_TOKENS = 4096
 """Of a prompt and its answer."""
@@ -32,6 +32,7 @@ class VllmEngine:
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-", dir=scratch))
         self._adapter: Any = None
         export_language_model(policy, self._folder / "base")
+        export_tokenizer(self._folder / "tokenizer")
         self._llm = _start(policy, config, self._folder)
         self.refresh()
 
@@ -97,12 +98,12 @@ def _start(policy: Policy, config: RolloutConfig, folder: Path) -> Any:
         # A seeded request fails on a CPU if its prefill is cut into chunks.
         options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_batched_tokens": 2 * MAX_TOKENS}
         _load_cpu_kernels()
-    if not dist.is_initialized():  # vLLM would open a TCP store, which listens on every address.
-        dist.init_process_group("gloo" if on_cpu else "nccl", (folder / "store").as_uri(), rank=0, world_size=1)
+    join_process_group(policy.device)
     from vllm import LLM
 
     return LLM(
         str(folder / "base"),
+        tokenizer=str(folder / "tokenizer"),
         dtype=str(policy.dtype).removeprefix("torch."),
         max_model_len=MAX_TOKENS,
         enable_prompt_embeds=True,
@@ -110,7 +111,8 @@ def _start(policy: Policy, config: RolloutConfig, folder: Path) -> Any:
         enable_lora=True,
         max_lora_rank=next(rank for rank in LORA_RANKS if rank >= policy.config.lora_rank),
         logprobs_mode="processed_logprobs",  # The default leaves out the temperature and the grammar.
-        structured_outputs_config={"backend": "guidance"},
+        structured_outputs_config={"backend": "xgrammar"},
+        use_tqdm_on_load=False,
         generation_config="vllm",
         distributed_executor_backend="uni",
         kv_cache_memory_bytes=int(config.vllm_cache_gb * 2**30),

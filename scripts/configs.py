@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
 from contour_rl.data.errors import UserError
@@ -40,12 +41,13 @@ def load_config(kind: type[Config], source: str, overrides: Sequence[str] = ()) 
     return _with_absolute_paths(config)
 
 
-def keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """A config's fields under their dotted keys."""
     for name, field in kind.model_fields.items():
         if isinstance(field.default, BaseModel):
-            yield from keys(type(field.default), f"{prefix}{name}.")
+            yield from fields(type(field.default), f"{prefix}{name}.")
         else:
-            yield prefix + name
+            yield prefix + name, field
 
 
 class _Loader(yaml.BaseLoader):
@@ -81,7 +83,7 @@ def _parse_override(text: str) -> tuple[str, str]:
 
 
 def _nest(given: Mapping[str, Any], kind: type[RunConfig]) -> dict[str, Any]:
-    known = list(keys(kind))
+    known = list(dict(fields(kind)))
     nested: dict[str, Any] = {}
     for key, value in given.items():
         if key not in known:
@@ -93,7 +95,7 @@ def _nest(given: Mapping[str, Any], kind: type[RunConfig]) -> dict[str, Any]:
 
 def _unknown(key: str, known: Sequence[str]) -> str:
     for command, other in (("sft", SftRun), ("train", TrainRun)):
-        if key in keys(other):
+        if key in dict(fields(other)):
             return f"{key} is a key of `contour-rl {command}` only"
     related = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{key}")]
     nearest = related or difflib.get_close_matches(key, known, n=1, cutoff=0)

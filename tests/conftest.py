@@ -26,10 +26,10 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def one_rank(tmp_path_factory):
+def one_rank():
     """This process as the only rank of a DeepSpeed job."""
     import torch
 
     from contour_rl.learner.engine import join
 
-    join(0, 1, (tmp_path_factory.mktemp("rank") / "store").as_uri(), torch.device("cpu"))
+    join(0, 1, "", torch.device("cpu"))

@@ -91,7 +91,7 @@ def test_each_part_of_a_weight_sync_arrives(worker, part):
 
 
 def test_weights_whose_names_do_not_match_are_refused(worker):
-    with pytest.raises(ValueError, match="lora_"):
+    with pytest.raises(ValueError, match="don't match"):
         worker.load(1, {name.replace("lora_", "adapter_"): weight for name, weight in tiny().tuned().items()})
 
 
