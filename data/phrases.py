@@ -10,7 +10,6 @@ Phrase = tuple[str, list[Thing]]
 
 MARGIN = 8
 """A comparison of positions that is closer than this many pixels is ambiguous, and is not asked."""
-PLURALS = {"blob": "blobs", "star": "stars", "cross": "crosses", "moon": "moons"}
 EXTREMES = {"leftmost": (-1, 0), "rightmost": (1, 0), "highest": (0, -1), "lowest": (0, 1)}
 RELATIONS = {"left of": (-1, 0), "right of": (1, 0), "above": (0, -1), "below": (0, 1)}
 
@@ -39,7 +38,7 @@ def _by_colour(rng: np.random.Generator, things: list[Thing]) -> Phrase:
 
 def _by_shape(rng: np.random.Generator, things: list[Thing]) -> Phrase:
     _, shape = _pick(rng, things)
-    return f"all {PLURALS[shape]}", [thing for thing in things if thing.shape == shape]
+    return f"all {shape}s", [thing for thing in things if thing.shape == shape]
 
 
 def _by_both(rng: np.random.Generator, things: list[Thing]) -> Phrase | None:

@@ -2,7 +2,7 @@
 stage1:
   out: runs/tiny-stage1
   model: tiny-untrained
-  steps: 10000
+  steps: 8000
   expressions_per_step: 64
   expressions_per_image: 8
   checkpoint_every: 1000
