@@ -73,6 +73,10 @@ class RunFolder:
                     )
             if saved[-1] > config.steps:
                 raise UserError(f"{self.path} is at step {saved[-1]}, past steps={config.steps}: choose another out")
+        elif (self.path / "final").exists():
+            raise UserError(f"{self.path} holds a finished run, and no checkpoint to go on from: choose another out")
+        if Path(config.model).is_relative_to(self.path):
+            raise UserError(f"model is inside {self.path}, where this run would overwrite it: choose another out")
         self._write("config.yaml", yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
 
     def _write(self, name: str, text: str) -> None:

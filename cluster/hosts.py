@@ -1,6 +1,5 @@
 """Where workers run. They are plain objects, and the loops reach them through this interface alone."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -15,6 +14,7 @@ Pending = Any
 
 
 class Hosts(Protocol):
+    cores: int
     gpus: int
     scratch: str
     """A folder that lasts as long as the workers."""
@@ -34,6 +34,7 @@ class InProcess:
     def __init__(self, scratch: str) -> None:
         import torch
 
+        self.cores = torch.get_num_threads()
         self.gpus = min(1, torch.cuda.device_count())
         self.scratch = scratch
 
@@ -58,8 +59,3 @@ def start_hosts(config: ClusterConfig) -> Iterator[Hosts]:
 
             with closing(RayHosts(scratch)) as hosts:
                 yield hosts
-
-
-def cores() -> int:
-    """Those that this process may use."""
-    return int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))

@@ -15,14 +15,15 @@ def train(config: TrainRun) -> Summary:
     require_contour_head(config.model)
     with Run(config) as run, start_hosts(config.cluster) as hosts:
         placement = place(hosts.gpus, config.learner.workers, config.rollout.workers)
-        rollouts = Rollouts(hosts, config, placement.rollout_gpus, choose_engine(config.rollout, placement))
-        rewards = Rewards(hosts, config)
+        engine = choose_engine(config, placement)
         learners = Learners(hosts, config, placement.learner_gpus)
+        rollouts = Rollouts(hosts, config, placement.rollout_gpus, engine)
+        rewards = Rewards(hosts, config)
 
         run.resume(learners)
         rollouts.publish(run.step, learners.weights())
         gap = rollouts.check_against(learners, run.sample(run.step + 1))
-        say(f"The {rollouts.engine} engine's log-probs are {gap:.1e} from the learner's.")
+        say(f"The {engine} engine's log-probs are {gap:.1e} from the learner's.")
 
         for step in run.steps(learners):
             samples = run.sample(step)

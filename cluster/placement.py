@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from contour_rl.cluster.config import TrainRun
 from contour_rl.data.errors import UserError
-from contour_rl.rollout.config import RolloutConfig
 
 LEARNER_SHARE = 0.6
 """Of a shared GPU. It is over a half, so that no two ranks land on the same one."""
@@ -18,7 +18,7 @@ class Placement:
 
 
 def place(gpus: int, learners: int, rollouts: int = 0) -> Placement:
-    """The GPUs of each worker."""
+    """The GPUs of each worker. They all fit if the learners are placed first."""
     if not gpus:
         return Placement(0)
     if learners > gpus:
@@ -28,11 +28,17 @@ def place(gpus: int, learners: int, rollouts: int = 0) -> Placement:
     return Placement(LEARNER_SHARE, math.floor(100 * (1 - LEARNER_SHARE) / math.ceil(rollouts / gpus)) / 100)
 
 
-def choose_engine(config: RolloutConfig, placement: Placement) -> str:
+def choose_engine(config: TrainRun, placement: Placement) -> str:
     """vLLM holds another copy of the weights, which pays only on a GPU of its own."""
-    installed = config.engine != "torch" and find_spec("vllm") is not None
-    if config.engine == "vllm" and not installed:
-        raise UserError("rollout.engine is vllm, which is not installed: install contour-rl with its vllm extra")
-    if config.engine == "auto":
-        return "vllm" if installed and placement.rollout_gpus == 1 else "torch"
-    return config.engine
+    engine, obstacle = config.rollout.engine, None
+    if engine == "torch":
+        return engine
+    if find_spec("vllm") is None:
+        obstacle = "it is not installed: install contour-rl with its vllm extra"
+    elif placement.rollout_gpus and config.precision == "fp32":
+        obstacle = "its LoRA kernels for GPUs don't take precision=fp32"
+    if engine == "auto":
+        return "vllm" if placement.rollout_gpus == 1 and not obstacle else "torch"
+    if obstacle:
+        raise UserError(f"rollout.engine is vllm, but {obstacle}")
+    return engine

@@ -45,15 +45,21 @@ class RayHosts:
         os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase())
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other busy program starves the workers.
+        os.environ.setdefault("RAY_enable_worker_prestart", "0")
         try:
-            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, num_cpus=0)
+            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
         finally:
             os.environ["HOME"] = self._home
+        # Ray counts a container's quota, but not the cores that this process is pinned to.
+        available = min(int(ray.cluster_resources().get("CPU", 1)), len(os.sched_getaffinity(0)))
+        self.cores = int(os.environ.get("OMP_NUM_THREADS") or available)
         self.gpus = int(ray.cluster_resources().get("GPU", 0))
 
     def spawn(self, build: Callable[..., object], *args: Any, gpus: float = 0, threads: int = 1) -> Handle:
         environment = {"HOME": self._home, "OMP_NUM_THREADS": str(threads)}
         actor = Actor.options(num_gpus=gpus).remote(environment)  # type: ignore[attr-defined]
+        if gpus:  # Ray packs shares of GPUs as they come, so each must have its place before the next asks.
+            ray.get(actor.__ray_ready__.remote())
         self._building.append(actor.build.remote(build, *args))
         return actor
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
@@ -14,12 +15,13 @@ if TYPE_CHECKING:
 
 
 def learner(config: SftRun | TrainRun, rank: int, rendezvous: str) -> Member:
+    policy = _policy(config)
+    os.environ.setdefault("DS_ACCELERATOR", policy.device.type)  # DeepSpeed reads it at import, and warns otherwise.
     from contour_rl.cluster.member import Member
     from contour_rl.learner.engine import join
     from contour_rl.learner.grpo import Grpo
     from contour_rl.sft.objective import Supervised
 
-    policy = _policy(config)
     join(rank, config.learner.workers, rendezvous, policy.device)
     if isinstance(config, SftRun):
         return Member(Supervised(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
@@ -47,4 +49,8 @@ def _policy(config: RunConfig) -> Policy:
     from contour_rl.policy.device import compute_dtype, default_device
 
     device = default_device()
-    return load_policy(config.model, device, compute_dtype(config.precision, device), config.seed)
+    dtype = compute_dtype(config.precision, device)
+    base_trains = isinstance(config, SftRun) and config.sft.tune == "all"
+    policy = load_policy(config.model, device, torch.float32 if base_trains else dtype, config.seed)
+    policy.dtype = dtype
+    return policy

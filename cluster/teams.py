@@ -7,16 +7,16 @@ from typing import Any
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import SftRun, TrainRun
-from contour_rl.cluster.hosts import Hosts, Pending, cores
+from contour_rl.cluster.hosts import Hosts, Pending
 from contour_rl.data.records import Chunk, Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.data.tally import Tally
 from contour_rl.evaluation.metrics import Metrics, summarise
 
 
-def _threads(workers: int) -> int:
+def _threads(hosts: Hosts, workers: int) -> int:
     """The roles take turns, so each may use all the cores."""
-    return max(1, cores() // workers)
+    return max(1, hosts.cores // workers)
 
 
 class Learners:
@@ -24,7 +24,7 @@ class Learners:
         self.hosts = hosts
         count, rendezvous = config.learner.workers, Path(hosts.scratch, "learners").as_uri()
         self.ranks = [
-            hosts.spawn(roles.learner, config, rank, rendezvous, gpus=gpus, threads=_threads(count))
+            hosts.spawn(roles.learner, config, rank, rendezvous, gpus=gpus, threads=_threads(hosts, count))
             for rank in range(count)
         ]
 
@@ -68,7 +68,7 @@ class Rollouts:
         self.hosts, self.config, self.engine = hosts, config.rollout, engine
         count = config.rollout.workers
         self.workers = [
-            hosts.spawn(roles.rollout_worker, config, engine, hosts.scratch, gpus=gpus, threads=_threads(count))
+            hosts.spawn(roles.rollout_worker, config, engine, hosts.scratch, gpus=gpus, threads=_threads(hosts, count))
             for _ in range(count)
         ]
 

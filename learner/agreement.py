@@ -33,15 +33,14 @@ def check_agreement(
         float(np.abs(a - b).mean()) for a, b in ((engine, learner), (own, learner), (engine, untempered))
     )
     tolerance = TOLERANCES[policy.dtype]
-    if gap <= tolerance and own_gap <= tolerance:
+    # In bf16 the tolerance is too wide to show this fault, so the two explanations are compared.
+    untempered_fits = untempered_gap < gap / 2
+    if gap <= tolerance and own_gap <= tolerance and not untempered_fits:
         return gap
     if not own_gap <= tolerance:
         cause = "its weights are not the learner's"
-    elif untempered_gap <= tolerance:
+    elif untempered_fits:
         cause = "its engine leaves the temperature out"
     else:
         cause = "its weights are right, so its engine has another adapter or grammar; try rollout.engine=torch"
-    raise UserError(
-        f"the log-probs of {worker} are {max(gap, own_gap):.3f} from the learner's on average, "
-        f"and {tolerance} is allowed: {cause}"
-    )
+    raise UserError(f"the log-probs of {worker} are {max(gap, own_gap):.3f} from the learner's on average: {cause}")

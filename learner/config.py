@@ -13,7 +13,7 @@ class LearnerConfig(Settings):
     workers: PositiveInt = 1
     """DeepSpeed ranks, each with a GPU where there are any."""
     tokens_per_micro_batch: PositiveInt = 2048
-    """Bounds memory, and leaves the gradient as it is. A photo and its expressions are never split."""
+    """Bounds memory. A photo and its expressions are never split."""
     vlim_rate: NonNegativeFloat = 2e-6
     """The peak learning rate of the VLIM."""
     contour_rate: NonNegativeFloat = 1e-5

@@ -39,8 +39,6 @@ class Engine:
         self.parameters = {name: p for name, p in model.named_parameters() if id(p) in trained}
         for parameter in model.parameters():
             parameter.requires_grad_(id(parameter) in trained)
-        for parameter in self.parameters.values():
-            parameter.data = parameter.data.float()
         self._max_norm = config.max_grad_norm
         self._norms: dict[str, float] = {}
         matrices = {

@@ -147,7 +147,7 @@ class Grpo:
 def _describe(item: Experience, score: Score, tally: Tally) -> None:
     sampled = [rollout for rollout in item.group.rollouts if not rollout.injected]
     gaps = np.concatenate([np.abs(rollout.log_probs - rollout.engine_log_probs) for rollout in sampled])
-    tally.add("reward/mean", score.rewards.sum(), len(score.rewards))
+    tally.add("reward/mean", score.rewards[[not r.injected for r in item.group.rollouts]].sum(), len(sampled))
     tally.add("rollout/refusal_rate", sum(rollout.answer == REFUSAL for rollout in sampled), len(sampled))
     tally.add("rollout/engine_mismatch", gaps.sum(), len(gaps))
     tally.add("signal/grounding", item.teaches_grounding)

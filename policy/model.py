@@ -17,7 +17,7 @@ Weights = Mapping[str, Tensor]
 
 class Policy(nn.Module):
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
-        """`dtype` is that of the frozen base, and of autocast. What trains is fp32."""
+        """The base weights are made in `dtype`, and the attribute sets autocast. All other weights are fp32."""
         super().__init__()
         self.config = config
         self.dtype = dtype

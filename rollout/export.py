@@ -17,7 +17,7 @@ from contour_rl.policy.prompt import ANSWER_TOKENS
 PREFIX = "vlim.language."
 
 
-def export_language_model(policy: Policy, folder: Path) -> None:
+def export_language_model(policy: Policy, folder: Path, longest: int) -> None:
     """The frozen weights alone. LoRA is never merged into them."""
     folder.mkdir(parents=True)
     language = policy.vlim.language
@@ -29,6 +29,7 @@ def export_language_model(policy: Policy, folder: Path) -> None:
 
     config = copy.deepcopy(language.config)
     config.update({"vocab_size": SYMBOLS, "eos_token_id": END, "bos_token_id": None, "pad_token_id": None})
+    config.max_position_embeddings = longest  # vLLM refuses a prompt past this, and transformers never does.
     config.architectures = [type(language).__name__]
     config.save_pretrained(folder)
 

@@ -20,8 +20,8 @@ from contour_rl.policy.packing import Query, pack
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.rollout.export import export_language_model, export_tokenizer
 
-MAX_TOKENS = 4096
-"""Of a prompt and its answer."""
+MAX_TOKENS = 10_240
+"""Of a prompt and its answer. The longest expression, twice over at four tokens a character, leaves 2,000."""
 LORA_RANKS = (8, 16, 32, 64, 128, 256)
 """The sizes of adapter that vLLM has kernels for."""
 
@@ -31,7 +31,7 @@ class VllmEngine:
         self.policy, self.config = policy, config
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-", dir=scratch))
         self._adapter: Any = None
-        export_language_model(policy, self._folder / "base")
+        export_language_model(policy, self._folder / "base", MAX_TOKENS)
         export_tokenizer(self._folder / "tokenizer")
         self._llm = _start(policy, config, self._folder)
         self.refresh()
@@ -66,7 +66,9 @@ class VllmEngine:
             )
             for seed in seeds
         ]
-        results = self._llm.generate(self._prompts(queries), settings, lora_request=self._adapter, use_tqdm=False)
+        prompts = self._prompts(queries)
+        with torch.autocast(self.policy.device.type, enabled=False):  # vLLM picks its own precisions.
+            results = self._llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
         return [[_decoded(output) for output in result.outputs] for result in results]
 
     def _prompts(self, queries: Sequence[Query]) -> list[dict[str, torch.Tensor]]:
@@ -96,7 +98,7 @@ def _start(policy: Policy, config: RolloutConfig, folder: Path) -> Any:
     if on_cpu:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
         # A seeded request fails on a CPU if its prefill is cut into chunks.
-        options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_batched_tokens": 2 * MAX_TOKENS}
+        options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_batched_tokens": MAX_TOKENS}
         _load_cpu_kernels()
     join_process_group(policy.device)
     from vllm import LLM

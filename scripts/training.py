@@ -38,6 +38,7 @@ def sft(config: str, overrides: Sequence[str]) -> None:
     _report(run.out, loops.sft(run))
     command = "sft {} stage=2" if run.stage == 1 else "train {}"
     data = f" data={_shown(run.data)}" if run.data else ""
+    data += f" eval_split={shlex.quote(run.eval_split)}" if run.eval_split else ""
     preset = "CONFIG" if Path(config).is_file() else config
     print(f"Next: contour-rl {command.format(preset)} model={_shown(run.out / 'final')}{data}")
 

@@ -7,6 +7,7 @@ from contour_rl.cluster.offline import keep_local
 from contour_rl.data.generate import write_scenes
 
 keep_local()
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # The tests are the same on a machine with a GPU.
 
 
 @pytest.fixture(scope="session")

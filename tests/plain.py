@@ -125,21 +125,30 @@ def _tilted(advantage, credits, weights):
     return [advantage + 0.5 * abs(advantage) * (value / top if top >= 1e-6 else 0) for value in centred]
 
 
+def _inside(point, ring):
+    """The even-odd rule."""
+    (x, y), (x0, y0), (x1, y1) = point, ring.T, np.roll(ring, -1, axis=0).T
+    spans = (y0 > y) != (y1 > y)
+    return (x0[spans] + (y - y0[spans]) * (x1 - x0)[spans] / (y1 - y0)[spans] < x).sum() % 2 == 1
+
+
 def _vertex_gains(calm, sampled, plan, quality, unions, truths):
     height, width = truths[0].shape
     calm, sampled = calm * (width, height), sampled * (width, height)
-    winding = np.sign(sum(a[0] * b[1] - a[1] * b[0] for a, b in zip(calm, np.roll(calm, -1, 0), strict=True)))
-    gains = []
-    for vertex, (here, there) in enumerate(zip(calm, sampled, strict=True)):
-        chord = calm[(vertex + 1) % len(calm)] - calm[vertex - 1]
-        length = np.linalg.norm(chord)
-        normal = winding * np.array([chord[1], -chord[0]]) / length
-        x, y = (math.floor(value) for value in (here + there) / 2)
-        worth = 0
-        if 0 <= x < width and 0 <= y < height:
-            for j, truth in enumerate(truths):
-                worth += plan[j] * (int(truth[y, x]) - (1 - int(truth[y, x])) * quality[j]) / unions[j]
-        gains.append((there - here) @ normal * length / 2 * worth)
+    midway, gains = (calm + sampled) / 2, [0] * len(calm)
+    for start in range(len(calm)):
+        end = (start + 1) % len(calm)
+        dx, dy = calm[end] - calm[start]
+        normal = np.array([dy, -dx])
+        if _inside((calm[start] + calm[end]) / 2 + 1e-7 * normal, calm):
+            normal = -normal
+        for along in (1 / 8, 3 / 8, 5 / 8, 7 / 8):
+            x, y = map(math.floor, midway[start] + along * (midway[end] - midway[start]))
+            if 0 <= x < width and 0 <= y < height:
+                on = [int(truth[y, x]) for truth in truths]
+                worth = sum(plan[j] * (m - (1 - m) * quality[j]) / unions[j] for j, m in enumerate(on))
+                gains[start] += (1 - along) * (sampled[start] - calm[start]) @ normal * worth / 4
+                gains[end] += along * (sampled[end] - calm[end]) @ normal * worth / 4
     return gains
 
 

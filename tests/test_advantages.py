@@ -63,6 +63,23 @@ def test_vertex_gains_add_up_to_the_gain_in_credit(winding):
     np.testing.assert_allclose(parts, whole, atol=0.002)
 
 
+def test_a_lobe_that_winds_backwards_is_credited_for_growing_onto_the_target():
+    eight = 0.5 + np.stack([0.2 * CIRCLE[:, 0], 0.1 * np.sin(2 * ANGLES + 0.01)], axis=1)
+    sampled = [eight + 0.1 * (eight - 0.5) * (0, 1) * (side * CIRCLE[:, :1] > 0) for side in (1, -1)]
+    group = group_of(disc(), [eight] * 2, sampled)
+    whole, parts = score(group, "paired").gains[:, 0], score(group, "vertex").gains.sum(axis=1)
+    assert whole.min() > 0
+    np.testing.assert_allclose(parts, whole, rtol=0.05)
+
+
+def test_a_vertex_is_credited_for_what_its_edges_sweep_and_not_only_for_where_it_stands():
+    """The square's corners are off the disc, and its sides are well inside."""
+    square = 0.5 + 0.22 * np.array([(1, 1), (-1, 1), (-1, -1), (1, -1)])
+    group = group_of(disc(), [square], [0.5 + 1.03 * (square - 0.5)])
+    assert score(group, "paired").gains.item() > 0
+    assert (score(group, "vertex").gains > 0).all()
+
+
 def test_a_perfect_contour_scores_one_on_a_large_photo_that_is_not_square():
     dense = np.zeros((1300, 3100), bool)
     dense[260:1040, 310:930] = True

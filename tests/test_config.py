@@ -6,7 +6,6 @@ from support import needs_vllm
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.placement import Placement, choose_engine, place
 from contour_rl.data.errors import UserError
-from contour_rl.rollout.config import RolloutConfig
 from contour_rl.scripts import reference
 from contour_rl.scripts.configs import load_config
 
@@ -76,7 +75,8 @@ def test_more_ranks_than_gpus_is_refused():
 @needs_vllm
 def test_vllm_is_the_default_only_where_rollouts_have_their_own_gpu():
     placements = (Placement(0), place(1, 1, 1), place(2, 1, 1))
-    assert [choose_engine(RolloutConfig(), placement) for placement in placements] == ["torch", "torch", "vllm"]
+    assert [choose_engine(TrainRun(model="tiny"), one) for one in placements] == ["torch", "torch", "vllm"]
+    assert choose_engine(TrainRun(model="tiny", precision="fp32"), placements[-1]) == "torch"
 
 
 def test_the_reference_page_is_what_the_schema_gives():

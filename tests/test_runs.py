@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -12,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import COMMAND, needs_vllm, run
+from support import COMMAND, mixed_samples, needs_vllm, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from contour_rl.scripts.cli import main
@@ -69,6 +70,13 @@ def test_a_changed_setting_is_refused_by_name_and_nothing_is_lost(demo, scenes, 
     assert ((out / "config.yaml").read_text(), rows(out)) == before
 
 
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(demo, tmp_path, capsys):
+    out = shutil.copytree(demo[0], tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    assert main(["train", str(out / "config.yaml"), f"out={out}"]) == 1
+    assert "holds a finished run" in capsys.readouterr().err
+    assert rows(out) == rows(demo[0])
+
+
 def test_ctrl_c_leaves_no_process_and_the_resumed_run_ends_as_one_never_stopped(demo, scenes, tmp_path):
     """The run resumes with no Ray, so this also shows that the two ways of running are one loop."""
     arguments = ["train", "tiny", *settings(scenes, tmp_path)]
@@ -121,11 +129,20 @@ def all_stages(data, split, folder, capsys):
     return evaluate(capsys, folder / "3/final", data, "--split", split, "--true-boxes")
 
 
-def test_all_stages_from_an_untrained_model(scenes, tmp_path, capsys):
-    assert all_stages(scenes, "val", tmp_path, capsys)["giou"] > 50
+def test_all_stages_from_an_untrained_model_on_imported_photos_of_mixed_sizes(tmp_path, capsys):
+    lines = []
+    for number, sample in enumerate(mixed_samples()):
+        (tmp_path / f"{number}.png").write_bytes(sample.photo.encoded)
+        found = [{"segmentation": {**mask, "counts": mask["counts"].decode()}} for mask in sample.masks]
+        fields = {"expression": sample.expression, "split": "val" if number < 2 else "train", "instances": found}
+        lines.append(json.dumps({"image": f"{number}.png", **fields}))
+    (tmp_path / "mine.jsonl").write_text("\n".join(lines))
+    assert main(["data", "import", str(tmp_path / "mine.jsonl"), "--out", str(tmp_path / "data")]) == 0
+    assert all_stages(tmp_path / "data", "val", tmp_path, capsys)["samples"] == 2
 
 
 def test_all_stages_on_real_photos(real_data, tmp_path, capsys):
     assert main(["data", "import", str(real_data / "refer"), "--out", str(tmp_path / "refer")]) == 0
     assert main(["data", "show", str(tmp_path / "refer")]) == 0
-    assert all_stages(tmp_path / "refer", "refcocog/val", tmp_path, capsys)["giou"] > 50
+    # A few steps leave the ellipses, which score about 62 on these photos if the masks line up.
+    assert all_stages(tmp_path / "refer", "refcocog/val", tmp_path, capsys)["giou"] > 55

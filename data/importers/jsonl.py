@@ -13,6 +13,11 @@ from contour_rl.data.importers import targets
 from contour_rl.data.importers.entry import MAX_TARGETS, Entry, PhotoFile, at, clean_expression
 from contour_rl.data.sample import Target
 
+OBJECT_WORDS = {
+    *("segmentation", "segmentations", "mask", "masks", "polygon", "polygons"),
+    *("box", "boxes", "bbox", "bboxes", "annotations", "objects", "target", "targets"),
+}
+
 
 class Instance(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
@@ -63,8 +68,10 @@ def _parse(text: str) -> Line:
         raise UserError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     # A misspelt key must not turn an object into a no-target sample, or an evaluation sample into a training one.
     for key in line.model_extra or {}:
-        if "instances" not in line.model_fields_set and key in Instance.model_fields:
-            raise UserError(f'{key} belongs inside a list: "instances": [{{"{key}": ...}}]')
+        if "instances" not in line.model_fields_set and key.lower() in OBJECT_WORDS:
+            raise UserError(
+                f'it has {key} but no instances: list objects as "instances": [{{"mask": ...}}], or give []'
+            )
         for meant in difflib.get_close_matches(key.lower(), {"instances", "split"} - line.model_fields_set, cutoff=0.8):
             raise UserError(f"unknown key {key}: did you mean {meant}? If not, give both")
     return line

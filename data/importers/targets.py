@@ -25,6 +25,8 @@ def from_segmentation(segmentation: Any, photo: PhotoFile) -> Target:
     polygons = [polygon for polygon in polygons if len(polygon) >= 3]
     if not polygons:
         raise UserError("a polygon needs at least three points")
+    if max(polygon.max() for polygon in polygons) <= 1:
+        raise UserError("a polygon is within one pixel: give pixels, not fractions of the photo")
     size = np.array([photo.width, photo.height])
     if not all((np.abs(polygon - size / 2) <= 1.5 * size).all() for polygon in polygons):
         raise UserError(f"a polygon lies far outside the {photo.width}x{photo.height} photo")
