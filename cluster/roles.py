@@ -51,6 +51,6 @@ def _policy(config: RunConfig) -> Policy:
     device = default_device()
     dtype = compute_dtype(config.precision, device)
     base_trains = isinstance(config, SftRun) and config.sft.tune == "all"
-    policy = load_policy(config.model, device, torch.float32 if base_trains else dtype, config.seed)
+    policy = load_policy(config.model, device, compute_dtype("fp32", device) if base_trains else dtype, config.seed)
     policy.dtype = dtype
     return policy

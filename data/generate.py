@@ -10,7 +10,7 @@ from contour_rl.data.scenes import SIDE, draw_scene
 from contour_rl.data.seeds import stream
 from contour_rl.data.store import write_dataset
 
-TRAIN_SCENES, VAL_SCENES = 3000, 400
+TRAIN_SCENES, VAL_SCENES = 6000, 400
 EXPRESSIONS_PER_SCENE = {"train": 8, "val": 4}
 
 

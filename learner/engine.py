@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,7 @@ BUCKET = 20_000_000
 def join(rank: int, world: int, rendezvous: str, device: torch.device) -> None:
     """Meet the other ranks, and ready DeepSpeed."""
     os.environ["LOCAL_RANK"] = "0"  # DeepSpeed takes this for the number of its GPU, and a rank is shown only its own.
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # From DeepSpeed's own calls.
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled at every start.
     join_process_group(device, rank, world, rendezvous)

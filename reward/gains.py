@@ -5,7 +5,6 @@ import numpy as np
 from contour_rl.data import masks
 from contour_rl.data.records import Group
 
-
 STOPS = (np.arange(4) + 0.5) / 4
 """Where along an edge the targets' masks are read."""
 

@@ -10,9 +10,12 @@ from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.scripts.configs import load_config
 from contour_rl.scripts.tables import print_metrics
 
+DEMO_STEPS = 500
+"""A third of the preset's run, so that two cores finish in about five minutes."""
+
 
 def demo(out: str, overrides: Sequence[str]) -> None:
-    train("tiny", [f"out={out}", *overrides])
+    train("tiny", [f"out={out}", f"steps={DEMO_STEPS}", *overrides])
 
 
 def train(config: str, overrides: Sequence[str]) -> None:

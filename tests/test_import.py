@@ -59,7 +59,12 @@ def test_every_way_of_writing_an_object_gives_the_same_mask(folder):
 
 
 def test_a_file_with_a_byte_order_mark_crlf_and_blank_lines(folder):
-    rows = [line({"box": [1, 2, 30, 40]}, id=7, split="val", hard=True), "", line(expression=" un  café\n"), " "]
+    rows = [
+        line({"box": [1, 2, 30, 40]}, id=7, split="val", hard=True),
+        "",
+        line(expression=" un  café\n", split="Train"),
+        " ",
+    ]
     first, second = imported(folder, "\ufeff" + "\r\n".join(rows))
     assert (first.id, first.split, first.extra, first.masks) == ("7", "val", {"hard": True}, [])
     assert (second.id, second.split, second.expression, second.targets) == ("3", "train", "un café", ())

@@ -23,7 +23,7 @@ ROW_OF = {package: index for index, row in enumerate(ROWS) for package in row}
 def test_a_package_imports_only_from_rows_below_its_own_and_only_cluster_imports_ray(package):
     source = "\n".join(path.read_text() for path in (ROOT / package).rglob("*.py"))
     used = set(re.findall(r"^\s*(?:from|import) contour_rl\.(\w+)", source, re.MULTILINE))
-    assert package in used
+    assert "data" in used
     assert [other for other in used - {package} if ROW_OF[other] >= ROW_OF[package]] == []
     assert bool(re.search(r"^\s*(from|import) ray\b", source, re.MULTILINE)) == (package == "cluster")
 

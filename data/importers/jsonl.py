@@ -45,7 +45,8 @@ def read_jsonl(path: Path, images: Path | None, id_prefix: str = "") -> Iterator
             line = _parse(text)
             photo = inspect((images or path.parent) / _portable(line.image))
             found = tuple(_target(instance, photo, path.parent) for instance in line.instances or ())
-            expression, split = clean_expression(line.expression), (line.split or "").strip() or "train"
+            expression, split = clean_expression(line.expression), (line.split or "").strip()
+        split = "train" if split.lower() in ("", "train") else split
         yield Entry(line.id or f"{id_prefix}{number}", photo, expression, split, found, line.model_extra or {})
 
 

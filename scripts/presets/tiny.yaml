@@ -36,13 +36,16 @@ stage2:
 train:
   out: runs/tiny-train
   model: tiny
-  steps: 300
-  eval_every: 100
+  steps: 1500
+  eval_every: 500
+  expressions_per_image: 2
   rollout:
+    temperature: 0.5
+    action_noise: 0.02  # This model's steps are four times the paper's, and the noise grows with them.
     vllm_cache_gb: 0.25
   learner:
     tokens_per_micro_batch: 8192
-    vlim_rate: 5e-5
+    vlim_rate: 2e-5
     contour_rate: 5e-4
     warmup_steps: 10
-    final_rate_share: 0.05
+    final_rate_share: 0.02
