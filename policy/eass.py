@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import mlp
+from contour_rl.policy.layers import mlp, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings
@@ -86,7 +86,7 @@ class Router(nn.Module):
         states = self.norm(readout.expression_states)
         mask = readout.expression_mask[:, None, :, None]
         keys = self.key(states.where(mask, 0).sum(dim=2) / mask.sum(dim=2) + self.block_embedding)
-        keys = F.normalize(keys.float(), dim=-1)[readout.query_of]
+        keys = take(F.normalize(keys.float(), dim=-1), readout.query_of)
         return Candidates(keys, [slot(states) for slot in self.slot_mlps], readout.query_of)
 
     def forward(
@@ -100,7 +100,7 @@ class Router(nn.Module):
         routes = logits.argmax(dim=-1) if routes is None else routes
         weights = F.one_hot(routes, logits.shape[-1]) + (probabilities - probabilities.detach())
         states = [
-            torch.einsum("nb,nbtd->ntd", weights[:, layer], by_block.index_select(0, candidates.query_of))
+            torch.einsum("nb,nbtd->ntd", weights[:, layer], take(by_block, candidates.query_of))
             for layer, by_block in enumerate(candidates.states[slots])
         ]
         return Routing(routes, probabilities, states)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import Attention, linear, mlp
+from contour_rl.policy.layers import Attention, linear, mlp, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings, grid_points
@@ -67,18 +67,19 @@ class ActionDecoder(nn.Module):
         self.action = linear(width, 2 * config.chunk, silent=True)
 
     def surroundings(self, readout: Readout, pixels: PixelMaps, rings: Rings) -> Surroundings:
-        family = self.instance(readout.features)[readout.siblings] + self.relation(relations(rings, readout.siblings))
+        family = take(self.instance(readout.features), readout.siblings)
+        family = family + self.relation(relations(rings, readout.siblings))
         cells = rings.to_photo(grid_points(self.config.roi_side, ROI_EXTENT, rings.size.device)[None])
         roi = self.roi(pixels.sample(cells)) + self.roi_place
         # Rings come in a few lengths, and the arc terms depend on the length alone.
         lengths, kind = rings.counts.unique(return_inverse=True)
         harmonics = torch.arange(1, HARMONICS + 1, device=kind.device)
         angles = 2 * math.pi * (rings.index / lengths[:, None])[..., None] * harmonics
-        bias = self.arc_bias[arc_buckets(rings.index, lengths, self.config.max_vertices)].permute(0, 3, 1, 2)
+        bias = take(self.arc_bias, arc_buckets(rings.index, lengths, self.config.max_vertices)).permute(0, 3, 1, 2)
         bias = bias.masked_fill((rings.index >= lengths[:, None])[:, None, None], -torch.inf)
         return Surroundings(
-            arcs=self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)).index_select(0, kind),
-            ring_bias=bias.index_select(0, kind),
+            arcs=take(self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)), kind),
+            ring_bias=take(bias, kind),
             memory=self.memory_norm(torch.cat([roi, family], dim=1)),
             memory_mask=F.pad(readout.siblings >= 0, (roi.shape[1], 0), value=True)[:, None, None],
             expression_mask=readout.expression_mask[readout.query_of][:, None, None],

@@ -1,7 +1,12 @@
-"""Small layers that the parts of the contour head share."""
+"""Small layers that the networks share."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`. The backward pass of plain indexing adds in no fixed order, so runs would not repeat exactly."""
+    return table.index_select(0, index.flatten() % len(table)).unflatten(0, index.shape)
 
 
 def mlp(inputs: int, hidden: int, outputs: int, *, silent: bool = False) -> nn.Sequential:

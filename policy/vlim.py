@@ -13,6 +13,7 @@ from contour_rl.data.answers import ALLOWED, decisions
 from contour_rl.data.sample import Photo
 from contour_rl.policy import views
 from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.layers import take
 from contour_rl.policy.packing import Packed, Query, pack
 from contour_rl.policy.prompt import Prompter
 from contour_rl.policy.views import View
@@ -90,7 +91,7 @@ class Vlim(nn.Module):
             for position in decisions(answer).tolist()
         ]
         places, positions, symbols = torch.from_numpy(np.array(choices).T).to(self.device)
-        log_probs = self.next_log_probs(final[places], positions, temperature).gather(1, symbols[:, None])
+        log_probs = self.next_log_probs(take(final, places), positions, temperature).gather(1, symbols[:, None])
         return Reading(packed, final, blocks, log_probs[:, 0])
 
     def embed(self, packed: Packed) -> Tensor:

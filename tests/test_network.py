@@ -16,7 +16,10 @@ from support import COMMAND, needs_vllm
 from contour_rl.cluster.offline import SWITCHES
 
 NAMESPACE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-SETUP = "ip link set lo up && ip link add name lan0 type veth peer name lan1 && ip addr add 192.0.2.1/32 dev lan0 && ip link set lan0 up"
+SETUP = (
+    "ip link set lo up && ip link add name lan0 type veth peer name lan1"
+    " && ip addr add 192.0.2.1/32 dev lan0 && ip link set lan0 up"
+)
 CALL = re.compile(r'(\w+)\(.*sa_family=AF_INET6?,.*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
 
 
