@@ -55,7 +55,7 @@ def test_loss_and_gradients_match_one_rollout_at_a_time(estimator, reference):
     groups = [with_engine_error(group, np.random.default_rng(0)) for group in groups]
     policy, anchor = tiny(), tiny()
     grpo = objective(policy, estimator=estimator, reference=reference)
-    policy.load_tuned(shaken(shaken(policy.tuned(), "vlim", 0.003), "contour", 0.0005))
+    policy.load_tuned(shaken(shaken(policy.tuned(), "vlim", 0.012), "contour", 0.0007))
     if reference == "no_lora":
         anchor.load_tuned({name: weight * ("lora_B" not in name) for name, weight in policy.tuned().items()})
 
