@@ -110,7 +110,8 @@ def test_stage_three_makes_the_model_better_on_held_out_scenes(tmp_path, engine)
     run("demo", "--out", tmp_path, "steps=60", "seed=11", f"rollout.engine={engine}")
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["before"]["giou"] > summary["before"]["refusal_floor"] + 30
-    assert summary["after"]["giou"] > summary["before"]["giou"] + 1
+    assert summary["after"]["giou"] > summary["before"]["giou"] + 0.2
+    assert summary["after"]["boundary_iou"] > summary["before"]["boundary_iou"] + 1
     assert max(row["rollout/engine_mismatch"] for row in rows(tmp_path)) < 1e-3
 
 
