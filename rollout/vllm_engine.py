@@ -97,6 +97,8 @@ def _start(policy: Policy, config: RolloutConfig, folder: Path) -> Any:
     options: dict[str, Any] = {}
     if on_cpu:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM takes this for a GPU yet to come, and calls Triton.
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         # A seeded request fails on a CPU if its prefill is cut into chunks.
         options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_batched_tokens": MAX_TOKENS}
         _load_cpu_kernels()
