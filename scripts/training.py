@@ -11,7 +11,7 @@ from contour_rl.scripts.configs import load_config
 from contour_rl.scripts.tables import print_metrics
 
 DEMO_STEPS = 500
-"""A third of the preset's run, so that two cores finish in about five minutes."""
+"""A third of the preset's run, so that two cores finish within six minutes."""
 
 
 def demo(out: str, overrides: Sequence[str]) -> None:
