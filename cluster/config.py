@@ -1,12 +1,13 @@
 """The config of a whole run, composed of each package's own. Importing it does not import torch."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from contour_rl.data.settings import Settings
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
+from contour_rl.policy.config import Architecture
 from contour_rl.reward.config import ScoringConfig
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.sft.config import SftConfig
@@ -30,9 +31,11 @@ class RunConfig(Settings):
     out: Path
     steps: PositiveInt
     model: str = Field(min_length=1)
-    """The checkpoint to start from: a folder, `tiny` or `tiny-untrained`."""
+    """The [model](models.md) to start from: a folder, a hub name, `TOWER+LANGUAGE`, `tiny` or `tiny-untrained`."""
     data: Path | None = None
     """A data set. Without one, the demo's scenes are generated into the run folder."""
+    mix: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default={})
+    """`mix.<set>=W` puts that set's training expressions W times into each epoch. Sets not named count once."""
     head: Literal["contour"] = "contour"
     """What turns boxes into masks."""
     seed: NonNegativeInt = 0
@@ -76,6 +79,7 @@ class SftRun(RunConfig):
     expressions_per_step: PositiveInt = 48
     """Over all ranks."""
     sft: SftConfig = SftConfig()
+    architecture: Architecture = Architecture()
     learner: SftLearnerConfig = SftLearnerConfig()
 
 

@@ -7,12 +7,12 @@ from contour_rl.cluster.placement import choose_engine, place
 from contour_rl.cluster.run import Run
 from contour_rl.cluster.teams import Learners, Rewards, Rollouts
 from contour_rl.monitor.terminal import say
-from contour_rl.policy.config import require_contour_head
+from contour_rl.policy.manifest import require_contour_head, settle
 
 
 def train(config: TrainRun) -> Summary:
     """Stage III: DECT-GRPO."""
-    require_contour_head(config.model)
+    require_contour_head(config.model, config.data)
     with Run(config) as run, start_hosts(config.cluster) as hosts:
         placement = place(hosts.gpus, config.learner.workers, config.rollout.workers)
         engine = choose_engine(config, placement)
@@ -37,6 +37,7 @@ def train(config: TrainRun) -> Summary:
 
 def sft(config: SftRun) -> Summary:
     """Stages I and II."""
+    config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
     with Run(config) as run, start_hosts(config.cluster) as hosts:
         learners = Learners(hosts, config, place(hosts.gpus, config.learner.workers).learner_gpus)
         run.resume(learners)

@@ -9,6 +9,7 @@ from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
 
 if TYPE_CHECKING:
     from contour_rl.cluster.member import Member
+    from contour_rl.evaluation.worker import Evaluator
     from contour_rl.policy.model import Policy
     from contour_rl.reward.worker import RewardWorker
     from contour_rl.rollout.worker import RolloutWorker
@@ -44,13 +45,20 @@ def reward_worker(config: TrainRun) -> RewardWorker:
     return RewardWorker(config.scoring, config.grpo.estimator)
 
 
+def evaluator(model: str) -> Evaluator:
+    from contour_rl.evaluation.worker import Evaluator
+    from contour_rl.policy import Segmenter
+
+    return Evaluator(Segmenter.from_pretrained(model).policy)
+
+
 def _policy(config: RunConfig) -> Policy:
     from contour_rl.policy.checkpoint import load_policy
     from contour_rl.policy.device import compute_dtype, default_device
 
     device = default_device()
     dtype = compute_dtype(config.precision, device)
-    base_trains = isinstance(config, SftRun) and config.sft.tune == "all"
-    policy = load_policy(config.model, device, compute_dtype("fp32", device) if base_trains else dtype, config.seed)
-    policy.dtype = dtype
-    return policy
+    if isinstance(config, SftRun):
+        whole = config.sft.tune == "all"
+        return load_policy(config.model, device, dtype, seed=config.seed, sizes=config.architecture, exact_base=whole)
+    return load_policy(config.model, device, dtype)

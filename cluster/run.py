@@ -20,18 +20,18 @@ from contour_rl.evaluation.metrics import Metrics
 from contour_rl.monitor.log import MetricsLog
 from contour_rl.monitor.pictures import evolution_sheet, pick_examples
 from contour_rl.monitor.terminal import StepDisplay, say
-from contour_rl.policy.config import read_config
+from contour_rl.policy.names import locate
 
 
 class Run(ExitStack):
     def __init__(self, config: SftRun | TrainRun) -> None:
         super().__init__()
-        read_config(config.model)
         self.config = config
         self.summary: Summary = {"before": None, "after": None, "best": None}
         self._latest: Metrics | None = None
         if config.data is not None:  # Bad data is refused before a folder is made.
             self._open(Dataset(config.data), config.eval_split)
+        locate(config.model)  # Any download is made once, before the workers want it.
         self.folder = self.enter_context(closing(RunFolder(config)))
         self.step = max(self.folder.saved_steps(), default=0)
 
@@ -103,8 +103,11 @@ class Run(ExitStack):
             expressions_per_image=config.expressions_per_image,
             seed=config.seed,
             no_target_share=config.no_target_share if isinstance(config, TrainRun) else 0,
+            mix=config.mix,
         )
         say(f"Training on {len(parts.train):,} expressions, with {len(parts.held_out):,} held out.")
+        if len(counts := self._sampler.counts) > 1:
+            say(f"The mix: {', '.join(f'{name} {n / sum(counts.values()):.0%}' for name, n in counts.items())}.")
         for reason, count in parts.dropped.items():
             say(f"Left out {count:,} training expressions {reason}.")
 

@@ -1,12 +1,13 @@
 """The workers of each role, addressed as one."""
 
 from collections.abc import Iterable, Sequence
-from itertools import cycle, islice
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.evaluation import judged
 from contour_rl.cluster.hosts import Hosts, Pending
 from contour_rl.data.records import Chunk, Prediction
 from contour_rl.data.sample import Sample
@@ -35,11 +36,7 @@ class Learners:
         return self.hosts.call(self.ranks[0], "weights")
 
     def evaluate(self, batches: Iterable[list[Sample]]) -> Metrics:
-        outcomes, batches = [], iter(batches)
-        while wave := list(islice(batches, 4 * len(self.ranks))):
-            pending = [self.hosts.call(rank, "judge", batch) for batch, rank in zip(wave, cycle(self.ranks))]
-            outcomes += [outcome for part in self.hosts.wait(pending) for outcome in part]
-        return summarise(outcomes)
+        return summarise([outcome for *_, outcome in judged(self.hosts, self.ranks, batches)])
 
     def predict(self, samples: list[Sample]) -> list[Prediction]:
         return self._first("predict", samples)

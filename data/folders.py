@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,22 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
+def require_vacant(folder: Path) -> None:
+    if not is_vacant(folder):
+        raise UserError(f"{folder} already exists: choose another --out, or remove it")
+
+
+def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    try:
+        return json.loads(path.read_bytes(), object_hook=object_hook)
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
 @dataclass(frozen=True)
 class Format:
     """A kind of folder, known by the JSON manifest in it."""
@@ -48,12 +64,11 @@ class Format:
     def read(self, folder: Path) -> dict[str, Any]:
         """The manifest's own fields."""
         path = folder / self.manifest
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError):
-            raise UserError(f"{folder} is not a contour-rl {self.name}: it has no readable {self.manifest}") from None
+        if not path.is_file():
+            raise UserError(f"{folder} is not a contour-rl {self.name}: it has no {self.manifest}")
+        content = read_json(path)
         if not isinstance(content, dict) or content.pop("format", None) != f"contour-rl {self.name}":
             raise UserError(f"{folder} is not a contour-rl {self.name}: its {self.manifest} is of another kind")
         if (version := content.pop("version", None)) != self.version:
-            raise UserError(f"{path} has format version {version}, and this release reads {self.version}: upgrade")
+            raise UserError(f"{path} has format version {version}, and this release reads version {self.version}")
         return content

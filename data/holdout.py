@@ -1,13 +1,12 @@
 """What a run may train on, and what it is measured on."""
 
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from contour_rl.data.answers import MAX_BOXES
 from contour_rl.data.errors import UserError
-from contour_rl.data.store import Dataset
+from contour_rl.data.store import Dataset, is_training
 
 HELD_OUT_SHARE = 0.1
 
@@ -23,14 +22,17 @@ class Partition:
 def partition(dataset: Dataset, eval_split: str | None, cap: int, *, need_masks: bool) -> Partition:
     """Train on the splits called `train` or `<set>/train`, and measure on at most `cap` expressions.
 
-    Without an `eval_split`, up to a tenth of the training photos are set aside. They are chosen by their ids and
+    Without an `eval_split`, up to a tenth of the training photos are set aside. They are chosen by a hash and
     not by the run's seed, so that one stage does not train on what the next holds out.
     """
-    training = [name != eval_split and name.rpartition("/")[2] == "train" for name in dataset.splits]
-    usable = np.array(training, dtype=bool)[dataset.split_of]
+    picture_of = np.unique(dataset.picture_of_photo, return_inverse=True)[1].astype(np.int32)[dataset.photo_of]
+    usable = np.array([name != eval_split and is_training(name) for name in dataset.splits])[dataset.split_of]
+    leaks = usable & np.isin(picture_of, picture_of[~usable])
+    leaking_photos = len(np.unique(picture_of[leaks]))
     reasons = {
-        "whose photo is in an evaluation split": np.isin(dataset.photo_of, dataset.photo_of[~usable]),
+        f"on {leaking_photos:,} photos that are also in an evaluation split": leaks,
         f"with more than {MAX_BOXES} targets": dataset.target_counts > MAX_BOXES,
+        "whose only targets are crowds": (dataset.target_counts == 0) & (dataset.crowds > 0),
         "with a box but no mask": ~dataset.masked & need_masks,
     }
     dropped = {}
@@ -41,13 +43,13 @@ def partition(dataset: Dataset, eval_split: str | None, cap: int, *, need_masks:
 
     pool = np.flatnonzero(usable) if eval_split is None else dataset.split(eval_split)
     pool = pool[dataset.masked[pool]]
-    photos = sorted(set(dataset.photo_of[pool].tolist()), key=lambda p: zlib.crc32(dataset.photo_ids[p].encode()))
+    pictures, counts = np.unique(picture_of[pool], return_counts=True)
     if eval_split is None:
-        photos = photos[: int(HELD_OUT_SHARE * len(photos))]
-    photos = photos[: np.searchsorted(np.bincount(dataset.photo_of[pool])[photos].cumsum(), cap) + 1]
-    held_out = pool[np.isin(dataset.photo_of[pool], photos)][:cap]
+        pictures = pictures[: int(HELD_OUT_SHARE * len(pictures))]
+    pictures = pictures[: np.searchsorted(counts.cumsum(), cap) + 1]
+    held_out = pool[np.isin(picture_of[pool], pictures)][:cap]
 
-    train = np.flatnonzero(usable & ~np.isin(dataset.photo_of, photos))
+    train = np.flatnonzero(usable & ~np.isin(picture_of, pictures))
     if not len(train):
         why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
         why = f"left out were {why}" if why else f"its splits are {', '.join(sorted(dataset.splits))}"

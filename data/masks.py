@@ -1,10 +1,12 @@
 """Run-length masks in COCO's encoding, and their measures. Only `decode` makes a dense array."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from pycocotools import mask as coco
+
+from contour_rl.data.errors import UserError
 
 
 class Rle(TypedDict):
@@ -26,9 +28,26 @@ def from_runs(runs: Sequence[int], height: int, width: int) -> Rle:
     return coco.frPyObjects({"size": [height, width], "counts": list(runs)}, height, width)
 
 
+def from_json(written: Any, height: int, width: int) -> Rle:
+    """Either of COCO's run-length forms. pycocotools hangs or gives garbage if the runs don't fill the photo."""
+    size, counts = (written.get(key) if isinstance(written, dict) else None for key in ("size", "counts"))
+    if size != [height, width]:
+        raise UserError(f"an RLE's size is {size}, and the photo's [height, width] is {[height, width]}")
+    runs = _decompress(counts) if isinstance(counts, str) else counts
+    if not isinstance(runs, list) or set(map(type, runs)) != {int} or min(runs) < 0:
+        raise UserError("an RLE's counts must be COCO's compressed string, or a list of run lengths")
+    if sum(runs) != height * width:
+        raise UserError(f"an RLE's counts add up to {sum(runs):,}, not to the photo's {height * width:,} pixels")
+    return from_runs(runs, height, width)
+
+
+def to_json(mask: Rle) -> dict[str, Any]:
+    return {"size": [int(side) for side in mask["size"]], "counts": mask["counts"].decode()}
+
+
 def from_polygons(polygons: Sequence[np.ndarray], height: int, width: int) -> Rle:
     """One object from its parts, each of at least three (x, y) points in pixels."""
-    return coco.merge(coco.frPyObjects([polygon.ravel().tolist() for polygon in polygons], height, width))
+    return coco.merge(coco.frPyObjects([polygon.ravel() for polygon in polygons], height, width))
 
 
 def from_ring(ring: np.ndarray, height: int, width: int) -> Rle:
@@ -66,3 +85,21 @@ def covers(dense: np.ndarray, points: np.ndarray) -> np.ndarray:
     height, width = dense.shape
     x, y = np.moveaxis(np.floor(points).astype(int), -1, 0)
     return dense[y.clip(0, height - 1), x.clip(0, width - 1)] & (x >= 0) & (x < width) & (y >= 0) & (y < height)
+
+
+def _decompress(text: str) -> list[int] | None:
+    """pycocotools does not show a string's runs.
+
+    A number is five bits a character, low bits first, in two's complement, and a sixth bit says that more follow.
+    From the fourth on, it is the difference from the run before last.
+    """
+    codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - ord("0")
+    if not len(codes) or codes.min() < 0 or codes.max() >= 64 or codes[-1] >= 32:
+        return None
+    ends = np.flatnonzero(codes < 32)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    lengths = ends + 1 - starts
+    runs = np.add.reduceat((codes & 31) << 5 * (np.arange(len(codes)) - starts.repeat(lengths)), starts)
+    runs -= (codes[ends] >> 4) << 5 * lengths
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs.tolist()

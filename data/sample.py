@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from contour_rl.data.errors import UserError
+from contour_rl.data.images import to_rgb
 from contour_rl.data.masks import Rle
+
+MAX_EXPRESSION = 1000
+"""Characters."""
 
 
 @dataclass(frozen=True)
@@ -21,20 +26,16 @@ class Photo:
     height: int
     oriented: bool = False
     """Whether the size and the annotations refer to the photo after its EXIF orientation."""
+    origin: str | None = None
+    """What it has in common with other copies of the same picture, where there may be any."""
 
     def decode(self) -> Image.Image:
-        """RGB pixels in the annotations' frame, on white where the file is transparent."""
-        image: Image.Image = Image.open(io.BytesIO(self.encoded))
-        if self.oriented:
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        """RGB pixels in the annotations' frame."""
+        image = Image.open(io.BytesIO(self.encoded))
+        return to_rgb(ImageOps.exif_transpose(image) if self.oriented else image)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Target:
     box: tuple[float, float, float, float]
     """x1, y1, x2, y2 in pixels."""
@@ -51,6 +52,8 @@ class Sample:
     targets: tuple[Target, ...]
     extra: dict[str, Any] = field(default_factory=dict)
     """The record's other fields, as the user gave them."""
+    crowds: int = 0
+    """Regions that the expression refers to and that are no targets: crowds, and specks of no pixel."""
 
     @property
     def masks(self) -> list[Rle]:
@@ -59,8 +62,22 @@ class Sample:
     @property
     def boxes(self) -> np.ndarray:
         """The targets' boxes as fractions of the photo, [targets, 4]."""
-        scale = (self.photo.width, self.photo.height) * 2
-        return np.array([target.box for target in self.targets]).reshape(-1, 4) / scale
+        return np.array([target.box for target in self.targets]).reshape(-1, 4) / self.scale
+
+    @property
+    def scale(self) -> tuple[int, ...]:
+        """From a box in fractions of the photo to one in pixels."""
+        return (self.photo.width, self.photo.height) * 2
+
+
+def clean_expression(text: str) -> str:
+    if len(text) > MAX_EXPRESSION:
+        raise UserError(f"the expression has {len(text):,} characters, and the limit is {MAX_EXPRESSION:,}")
+    if not text.strip():
+        raise UserError("the expression is empty")
+    if text.encode(errors="replace").decode() != text:
+        raise UserError("the expression is not valid Unicode")
+    return " ".join(text.split())
 
 
 def photo_runs(samples: Iterable[Sample]) -> list[list[int]]:

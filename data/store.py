@@ -1,7 +1,9 @@
 """The Parquet store: a row for each photo, with its objects and the expressions that refer to them."""
 
 import json
+import zlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, is_vacant, staged
+from contour_rl.data.folders import Format, require_vacant, staged
 from contour_rl.data.masks import Rle
 from contour_rl.data.sample import Photo, Sample, Target
 
-FORMAT = Format("data set", "dataset.json", version=1)
+FORMAT = Format("data set", "dataset.json", version=2)
 TABLE = "photos.parquet"
 PHOTOS_PER_ROW_GROUP = 8
 """Training reads photos at random, and a row group is the least that Parquet can read."""
@@ -29,6 +31,7 @@ EXPRESSION = pa.struct(
         "split": pa.string(),
         "targets": pa.list_(pa.int32()),
         "masked": pa.bool_(),
+        "crowds": pa.int32(),
         "extra": pa.string(),
     }
 )
@@ -39,15 +42,20 @@ SCHEMA = pa.schema(
         "width": pa.int32(),
         "height": pa.int32(),
         "oriented": pa.bool_(),
+        "origin": pa.string(),
         "objects": pa.list_(OBJECT),
         "expressions": pa.list_(EXPRESSION),
     }
 )
 
 
-def require_vacant(folder: Path) -> None:
-    if not is_vacant(folder):
-        raise UserError(f"{folder} already exists: choose another --out, or remove it")
+def is_training(split: str) -> bool:
+    return split.rpartition("/")[2] == "train"
+
+
+def set_of(split: str) -> str:
+    """What stands before the slash. A split with none is a set of its own."""
+    return split.rpartition("/")[0] or split
 
 
 def write_dataset(folder: Path, photos: Iterable[Sequence[Sample]]) -> None:
@@ -71,18 +79,17 @@ class Dataset:
             self._file = pq.ParquetFile(folder / TABLE)
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"{folder / TABLE} can't be read: {error}") from None
-        fields = [f"expressions.list.element.{name}" for name in ("split", "targets", "masked")]
-        index = self._file.read(["id", *fields])
-        nested = index["expressions"].combine_chunks()
-        expressions = nested.flatten()
-        splits = expressions.field("split").dictionary_encode()
-        self.photo_ids: list[str] = index["id"].to_pylist()
-        self.splits: list[str] = splits.dictionary.to_pylist()
-        self.split_of: np.ndarray = splits.indices.to_numpy()
-        self.photo_of: np.ndarray = pc.list_parent_indices(nested).to_numpy()
-        self.target_counts: np.ndarray = pc.list_value_length(expressions.field("targets")).to_numpy()
-        self.masked: np.ndarray = expressions.field("masked").to_numpy(zero_copy_only=False)
-        self._first_sample: np.ndarray = nested.offsets.to_numpy()
+        fields = [f"expressions.list.element.{name}" for name in ("split", "targets", "masked", "crowds")]
+        codes: dict[str, int] = {}
+        batches = self._file.iter_batches(256, columns=["id", "origin", *fields], use_threads=False)
+        parts = zip(*(_index(batch, codes) for batch in batches), strict=True)
+        pictures, counts, self.split_of, self.target_counts, self.masked, self.crowds = map(np.concatenate, parts)
+        self.splits = list(codes)
+        self.photo_of = np.arange(len(counts), dtype=np.int32).repeat(counts)
+        self.picture_of_photo: np.ndarray = pictures
+        """A hash that copies of one picture share."""
+        self._first_sample = counts.cumsum() - counts
+        self._row_group = lru_cache(maxsize=1)(partial(self._file.read_row_group, use_threads=False))
 
     def __len__(self) -> int:
         return len(self.photo_of)
@@ -100,10 +107,25 @@ class Dataset:
             photo = int(self.photo_of[number])
             if photo not in photos:
                 group, row = divmod(photo, PHOTOS_PER_ROW_GROUP)
-                table = self._file.read_row_group(group, use_threads=False)
-                photos[photo] = _from_row(table.slice(row, 1).to_pylist()[0])
+                photos[photo] = _from_row(self._row_group(group).slice(row, 1).to_pylist()[0])
             samples.append(photos[photo][number - self._first_sample[photo]])
         return samples
+
+
+def _index(batch: pa.RecordBatch, codes: dict[str, int]) -> tuple[np.ndarray, ...]:
+    """Two columns by photo, and four by sample. `codes` numbers the splits as they come."""
+    names = [name.encode() for name in pc.coalesce(batch["origin"], batch["id"]).to_pylist()]
+    expressions = batch["expressions"].flatten()
+    splits = expressions.field("split").dictionary_encode()
+    numbered = np.array([codes.setdefault(name, len(codes)) for name in splits.dictionary.to_pylist()], np.int32)
+    return (
+        np.array([zlib.crc32(name) << 32 | zlib.crc32(name[::-1]) for name in names], np.uint64),
+        np.array(pc.list_value_length(batch["expressions"])),
+        numbered[splits.indices.to_numpy()],
+        np.array(pc.list_value_length(expressions.field("targets"))),
+        np.array(expressions.field("masked")),
+        np.array(expressions.field("crowds")),
+    )
 
 
 def _to_row(samples: Sequence[Sample]) -> dict[str, Any]:
@@ -119,6 +141,7 @@ def _to_row(samples: Sequence[Sample]) -> dict[str, Any]:
             "split": sample.split,
             "targets": [number(target) for target in sample.targets],
             "masked": len(sample.masks) == len(sample.targets),
+            "crowds": sample.crowds,
             "extra": json.dumps(sample.extra),
         }
         for sample in samples
@@ -132,7 +155,9 @@ def _from_row(row: dict[str, Any]) -> list[Sample]:
     photo = Photo(**row)
     size = [photo.height, photo.width]
     targets = [Target(tuple(o["box"]), o["counts"] and Rle(size=size, counts=o["counts"])) for o in objects]
-    return [
-        Sample(e["id"], photo, e["text"], e["split"], tuple(targets[i] for i in e["targets"]), json.loads(e["extra"]))
-        for e in expressions
-    ]
+
+    def sample(fields: dict[str, Any]) -> Sample:
+        own, extra = tuple(targets[index] for index in fields["targets"]), json.loads(fields["extra"])
+        return Sample(fields["id"], photo, fields["text"], fields["split"], own, extra, fields["crowds"])
+
+    return list(map(sample, expressions))

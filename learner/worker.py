@@ -16,8 +16,9 @@ from contour_rl.data.tally import Tally
 from contour_rl.learner.batching import micro_batches
 from contour_rl.learner.config import LearnerConfig
 from contour_rl.learner.engine import Engine
-from contour_rl.policy.checkpoint import save_policy, save_weights
+from contour_rl.policy.checkpoint import save_policy
 from contour_rl.policy.model import Policy, Weights
+from contour_rl.policy.tensors import save_tensors
 
 STATE = "state.safetensors"
 
@@ -83,7 +84,7 @@ class Learner:
         state = self.engine.state()
         if dist.get_rank() == 0:
             with staged(folder) as draft:
-                save_weights(state, draft / STATE)
+                save_tensors({name: tensor.to("cpu", copy=True) for name, tensor in state.items()}, draft / STATE)
 
     def restore(self, folder: Path, step: int) -> None:
         self.engine.restore(load_file(folder / STATE), step)

@@ -2,14 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.progress import track as rich_track
 from rich.table import Table
 
 T = TypeVar("T")
@@ -29,20 +28,39 @@ _results = Console(markup=False, emoji=False, highlight=False)
 
 
 def say(message: str) -> None:
-    _errors.print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message))
+    _errors.print(_printable(message))
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    return rich_track(items, description, total, console=_errors, transient=True, disable=not _errors.is_terminal)
+def print_line(result: str) -> None:
+    _results.print(_printable(result), soft_wrap=True)
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """A live bar on a terminal, and a plain line now and then elsewhere."""
+    if _errors.is_terminal:
+        columns = (TextColumn(description), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn())
+        with Progress(*columns, console=_errors, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
+            yield from bar.track(items, total)
+        return
+    due = time.monotonic() + LINE_SECONDS
+    for done, item in enumerate(items):
+        if time.monotonic() >= due:
+            due = time.monotonic() + LINE_SECONDS
+            say(f"{description}: {done:,}" + (f" of {total:,}" if total else ""))
+        yield item
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left")
+        table.add_column(_printable(title), justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_printable, row))
     _results.print(table)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 class StepDisplay:

@@ -1,29 +1,63 @@
-"""A finished model on disk: one folder of safetensors and JSON."""
+"""A finished model on disk: one folder of safetensors and JSON, in which transformers and peft find their own files."""
 
 import json
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
-from transformers.initialization import no_init_weights
+from torch import Tensor
 
-from contour_rl.data.errors import UserError
 from contour_rl.data.folders import staged
-from contour_rl.policy.config import FORMAT, UNTRAINED, locate, read_config
-from contour_rl.policy.model import Policy, Weights, is_lora
+from contour_rl.policy.config import Architecture, ModelConfig
+from contour_rl.policy.manifest import is_locate_anything, read_config, write_config
+from contour_rl.policy.model import Policy, is_lora
+from contour_rl.policy.names import locate
+from contour_rl.policy.pretrained import assemble, load_locate_anything
+from contour_rl.policy.prompt import TOKENIZER, read_tokenizer
+from contour_rl.policy.tensors import WEIGHTS, Slots, Stored, prefixed, read_slots, save_tensors, slots_of
 from contour_rl.policy.untrained import untrained_policy
 
-WEIGHTS, TOKENIZER, ADAPTER = "model.safetensors", "tokenizer.json", "adapter_model.safetensors"
+TOWER, HEADS, ADAPTER = "tower.safetensors", "heads.safetensors", "adapter_model.safetensors"
+
+
+def load_policy(
+    model: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    *,
+    seed: int = 0,
+    sizes: Architecture | None = None,
+    exact_base: bool = False,
+) -> Policy:
+    """Any model that a user can name. `seed` starts the parts that have no weights yet.
+
+    `dtype` is that of the forward pass, and of the base weights unless `exact_base` keeps them in fp32.
+    """
+    config = read_config(model).model_copy(update=dict(sizes or {}))
+    folders, base = locate(model), torch.float32 if exact_base else dtype
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        if not folders:
+            policy = untrained_policy(config, base)
+        elif len(folders) == 2:
+            policy = assemble(config, folders[0], folders[1], base)
+        elif is_locate_anything(folders[0]):
+            policy = load_locate_anything(config, folders[0], base)
+        else:
+            policy = _load(config, folders[0], base)
+    policy.dtype = dtype
+    return policy.to(device)
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
-    config = policy.config.model_copy(update={"contour_steps": policy.contour.supervised_steps})
+    vlim = policy.vlim
+    text = {name: getattr(vlim.language.config, name) for name in ("vocab_size", "tie_word_embeddings")}
+    state = {"contour_steps": policy.contour.supervised_steps, "has_adapter": policy.adapter is not None}
     with staged(folder) as draft:
-        FORMAT.write(draft, **config.model_dump())
-        policy.vlim.prompter.tokenizer.save(str(draft / TOKENIZER), pretty=False)
-        save_weights(stored_weights(policy, lora=False), draft / WEIGHTS)
+        write_config(policy.config.model_copy(update={"text": policy.config.text | text, **state}), draft)
+        vlim.prompter.tokenizer.save(str(draft / TOKENIZER), pretty=False)
+        save_tensors(language_weights(policy), draft / WEIGHTS)
+        save_tensors(read_slots(vlim.tower.slots()), draft / TOWER)
+        save_tensors(read_slots(_head_slots(policy)), draft / HEADS)
         if policy.adapter is not None:
             save_adapter(policy, draft)
 
@@ -34,52 +68,38 @@ def save_adapter(policy: Policy, folder: Path) -> None:
     fields = {name: getattr(policy.adapter, name) for name in ("peft_type", "r", "lora_alpha")}
     fields |= {"task_type": "CAUSAL_LM", "target_modules": sorted(policy.adapter.target_modules)}
     (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-    save_weights(stored_weights(policy, lora=True), folder / ADAPTER)
+    save_tensors(read_slots(_adapter_slots(policy)), folder / ADAPTER)
 
 
-def save_weights(weights: Weights, path: Path) -> None:
-    """Copies, because DeepSpeed keeps what it trains in one buffer and safetensors refuses shared memory."""
-    save_file({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()}, path)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and would lock colleagues out.
+def language_weights(policy: Policy) -> dict[str, Tensor]:
+    """A stock language model's weights: without the adapter, and with what the new tokens have learned."""
+    weights = read_slots(_language_slots(policy))
+    for name, shift in zip(("model.embed_tokens.weight", "lm_head.weight"), policy.vlim.embedding_shifts, strict=False):
+        weights[name][-len(shift) :] += shift.detach().cpu()
+    return weights
 
 
-def stored_weights(policy: Policy, *, lora: bool) -> dict[str, torch.nn.Parameter]:
-    """The adapter's parameters, or all the others, under their names on disk."""
-
-    def rename(name: str) -> str:
-        if lora:
-            return name.replace("vlim.language.", "base_model.model.").replace(".default.", ".")
-        return name.replace(".base_layer.", ".")
-
-    return {rename(name): parameter for name, parameter in policy.named_parameters() if is_lora(name) == lora}
-
-
-def load_policy(model: str, device: torch.device, dtype: torch.dtype = torch.float32, seed: int = 0) -> Policy:
-    """`model` is a folder or a name. Only an untrained model depends on `seed`."""
-    config = read_config(model)
-    if model == UNTRAINED:
-        return untrained_policy(config, seed, dtype).to(device)
-    folder = locate(model)
-    if not (folder / TOKENIZER).is_file():
-        raise UserError(f"{folder} has no {TOKENIZER}")
-    with no_init_weights():
-        policy = Policy(config, Tokenizer.from_file(str(folder / TOKENIZER)), dtype)
-    policy.vlim.language.tie_weights()
-    _fill(stored_weights(policy, lora=False), folder / WEIGHTS)
-    if (folder / "adapter_config.json").exists():
+def _load(config: ModelConfig, folder: Path, dtype: torch.dtype) -> Policy:
+    policy = Policy(config, read_tokenizer(folder), dtype)
+    Stored(folder / HEADS).fill(_head_slots(policy))
+    Stored(folder / TOWER).fill(policy.vlim.tower.slots())
+    Stored(folder / WEIGHTS).fill(_language_slots(policy))
+    if config.has_adapter:
         policy.add_adapter()
-        _fill(stored_weights(policy, lora=True), folder / ADAPTER)
-    return policy.to(device)
+        Stored(folder / ADAPTER).fill(_adapter_slots(policy))
+    return policy
 
 
-@torch.no_grad()
-def _fill(parameters: Weights, path: Path) -> None:
-    try:
-        stored = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} can't be read: {error}") from None
-    for name in sorted(parameters.keys() | stored.keys()):
-        wanted, found = (list(side[name].shape) if name in side else "none" for side in (parameters, stored))
-        if wanted != found:
-            raise UserError(f"{path}, tensor {name}: the model needs {wanted}, and the file has {found}")
-        parameters[name].copy_(stored[name])
+def _head_slots(policy: Policy) -> Slots:
+    contour = prefixed("contour.", slots_of(policy.contour)) if policy.contour.supervised_steps else {}
+    return prefixed("projector.", slots_of(policy.vlim.projector)) | contour
+
+
+def _language_slots(policy: Policy) -> Slots:
+    slots = slots_of(policy.vlim.language, {r"\.base_layer": ""})
+    return {name: slot for name, slot in slots.items() if not is_lora(name)}
+
+
+def _adapter_slots(policy: Policy) -> Slots:
+    slots = slots_of(policy.vlim.language, {r"\.default": "", "^": "base_model.model."})
+    return {name: slot for name, slot in slots.items() if is_lora(name)}

@@ -1,13 +1,11 @@
-"""A model's architecture, as a checkpoint's config.json holds it. Defaults are the paper's sizes."""
+"""A model's architecture. Defaults are the paper's sizes."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
 from contour_rl.data.settings import Settings
 
-FORMAT = Format("checkpoint", "config.json", version=1)
 TINY = "tiny"
 """The name of the checkpoint in the package."""
 UNTRAINED = "tiny-untrained"
@@ -15,64 +13,78 @@ UNTRAINED = "tiny-untrained"
 
 
 class ContourConfig(Settings):
-    vertex_spacing: float = 8
+    vertex_spacing: PositiveFloat = 8
     """Pixels between the vertices of a new ring, on the photo scaled to 640 px."""
-    min_vertices: int = 64
-    max_vertices: int = 128
-    cycles: int = 2
-    chunk: int = 4
+    min_vertices: int = Field(default=64, ge=8)
+    """The fewest vertices in a ring."""
+    max_vertices: PositiveInt = 128
+    """The most."""
+    cycles: PositiveInt = 2
+    """Times that the head observes and acts."""
+    chunk: PositiveInt = 4
     """Displacements that a cycle predicts for each vertex."""
-    step_bound: float = 0.05
+    step_bound: PositiveFloat = 0.05
     """The longest displacement, in box sizes."""
-    max_canvas: int = 896
-    stem: tuple[int, ...] = (64, 128, 128)
-    channels: int = 256
-    levels: int = 4
-    profile_samples: int = 11
-    roi_side: int = 7
-    layers: int = 6
-    width: int = 256
-    heads: int = 8
-    feed_forward: int = 1024
-    router_width: int = 64
+    max_canvas: PositiveInt = 896
+    """The longest side of the picture that the pixel features read."""
+    stem: tuple[PositiveInt, ...] = (64, 128, 128)
+    """Channels of the convolutions before the U-Net."""
+    channels: PositiveInt = 256
+    """Of the U-Net."""
+    levels: PositiveInt = 4
+    """Of the U-Net."""
+    profile_samples: PositiveInt = 11
+    """Samples along each vertex's normal."""
+    roi_side: PositiveInt = 7
+    """The side of the grid of samples over the box."""
+    layers: PositiveInt = 6
+    """Of the action decoder."""
+    width: PositiveInt = 256
+    """Of the action decoder."""
+    heads: PositiveInt = 8
+    """Of the action decoder's attention."""
+    feed_forward: PositiveInt = 1024
+    """The inner width of the action decoder's layers."""
+    router_width: PositiveInt = 64
+    """Of the router's keys and queries."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.width % self.heads or self.min_vertices > self.max_vertices:
+            raise ValueError("width must be a multiple of heads, and min_vertices at most max_vertices")
+        return self
 
 
-class ModelConfig(Settings):
-    vision: dict[str, Any]
-    """Arguments of the tower's transformers config."""
-    text: dict[str, Any]
-    """The language model's transformers config, `model_type` included."""
-    max_patches: int = 2560
-    lora_rank: int = 32
-    lora_alpha: int = 64
+class Architecture(Settings):
+    """What is ours to choose, whichever the tower and the language model."""
+
+    max_patches: int = Field(default=2560, ge=4, le=8000)
+    """A photo with more of the tower's patches is shrunk. Four patches make one token."""
+    lora_rank: int = Field(default=32, ge=1, le=256)
+    """Of the adapter, on all seven linear layers of each block."""
+    lora_alpha: PositiveInt = 64
+    """The adapter's output is scaled by this over its rank."""
     contour: ContourConfig = ContourConfig()
+
+
+class ModelConfig(Architecture):
+    vision: dict[str, Any]
+    """The tower's config, as its makers publish it."""
+    text: dict[str, Any]
+    """The language model's."""
+    new_tokens: int = 0
+    """The last rows of the vocabulary, which assembling added and the supervised stages train."""
+    has_adapter: bool = False
     contour_steps: int = 0
-    """Stage II steps that the contour head has had."""
-
-
-def locate(model: str) -> Path:
-    """The folder of a checkpoint."""
-    if model == TINY:
-        return Path(__file__).with_name(TINY)
-    if not Path(model).is_dir():
-        raise UserError(f"no checkpoint at {model}: give a folder, such as RUN/final, or {TINY}")
-    return Path(model).resolve()
-
-
-def read_config(model: str) -> ModelConfig:
-    return TINY_CONFIG if model == UNTRAINED else ModelConfig(**FORMAT.read(locate(model)))
-
-
-def require_contour_head(model: str) -> None:
-    if not read_config(model).contour_steps:
-        raise UserError(f"the contour head of {model} is untrained: run contour-rl sft CONFIG stage=2 model={model}")
+    """Stage II steps that the contour head has had. With none, it has no stored weights."""
 
 
 TINY_CONFIG = ModelConfig(
     vision={
+        "model_type": "moonvit",
         "patch_size": 7,
-        "pos_emb_height": 16,
-        "pos_emb_width": 16,
+        "init_pos_emb_height": 16,
+        "init_pos_emb_width": 16,
         "hidden_size": 48,
         "intermediate_size": 128,
         "num_hidden_layers": 2,

@@ -94,6 +94,6 @@ class _Streams:
         own = torch.eye(seats, dtype=torch.bool, device=row.device)
         visible = torch.cat([seated(self.sees[live]), own.expand(self.rows, -1, -1)], dim=-1)
         self.sees = self.sees.new_zeros(len(self.sees), visible.shape[-1]).index_put_((live,), visible[row, seat])
-        words = self.vlim.language.get_input_embeddings()(seated(self.vlim.answer_ids[symbols]))
+        words = self.vlim.words(seated(self.vlim.answer_ids[symbols]))
         states, _ = self.vlim.transform(words, seated(self.start[live] + position), visible, self.cache)
         return states[row, seat]

@@ -16,12 +16,14 @@ Weights = Mapping[str, Tensor]
 
 
 class Policy(nn.Module):
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, *, random_base: bool = False
+    ) -> None:
         """The base weights are made in `dtype`, and the attribute sets autocast. All other weights are fp32."""
         super().__init__()
         self.config = config
         self.dtype = dtype
-        self.vlim = Vlim(config, tokenizer, dtype)
+        self.vlim = Vlim(config, tokenizer, dtype, random_base)
         self.contour = ContourHead(config.contour, self.vlim.width, len(self.vlim.routed_blocks), config.contour_steps)
         self.adapter: LoraConfig | None = None
         self.eval()

@@ -1,12 +1,14 @@
 """The prompt, as token ids. It is LocateAnything's "several referents" one, followed by the echo of the expression."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from contour_rl.data.answers import SCALE
 from contour_rl.data.errors import UserError
 
+TOKENIZER = "tokenizer.json"
 SYSTEM = "system\nYou are a helpful assistant.\n"
 USER = "user\n<image 1>"
 TASK = "Locate all the instances that match the following description:"
@@ -14,6 +16,13 @@ ASSISTANT = "assistant\n"
 CONTROLS = ("<|im_start|>", "<|im_end|>", "<IMG_CONTEXT>", "<img>", "</img>", "<ref>", "</ref>")
 ANSWER_TOKENS = (*(f"<{value}>" for value in range(SCALE + 1)), "<box>", "</box>", "None", "<|im_end|>")
 """The token of each answer symbol."""
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_file(str(folder / TOKENIZER))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{folder / TOKENIZER} can't be read: {error}") from None
 
 
 @dataclass(frozen=True)

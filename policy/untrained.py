@@ -27,23 +27,22 @@ def scene_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def untrained_policy(config: ModelConfig, seed: int, dtype: torch.dtype = torch.float32) -> Policy:
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(seed)
-        policy = Policy(config, scene_tokenizer(), dtype)
-        _start_tower(policy.vlim)
-        _start_language_model(policy.vlim)
+@torch.no_grad()
+def untrained_policy(config: ModelConfig, dtype: torch.dtype) -> Policy:
+    policy = Policy(config, scene_tokenizer(), dtype, random_base=True)
+    _start_tower(policy.vlim)
+    _start_language_model(policy.vlim)
     return policy
 
 
 def _start_tower(vlim: Vlim) -> None:
     """A patch starts as its mean colour and waves of its position, with only a little of its texture."""
-    kernel = vlim.tower.patch_embed.proj.weight
+    kernel = vlim.tower.model.patch_embed.proj.weight
     kernel.normal_(std=0.02).add_(0.8 * torch.randn(*kernel.shape[:2], 1, 1) / kernel[0, 0].numel())
-    table = vlim.tower.patch_embed.pos_emb.position_embeddings
+    table = vlim.tower.model.patch_embed.pos_emb.position_embeddings
     height, width, channels = table.shape
     y, x = torch.meshgrid((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width, indexing="ij")
-    table.copy_(0.6 * torch.cat([_waves(axis, channels // 2, top=6) for axis in (x, y)], dim=-1))
+    table.copy_(0.6 * torch.cat([waves(axis, channels // 2, top=6) for axis in (x, y)], dim=-1))
 
 
 def _start_language_model(vlim: Vlim) -> None:
@@ -51,13 +50,13 @@ def _start_language_model(vlim: Vlim) -> None:
     rows = vlim.language.get_input_embeddings().weight
     rows.normal_(std=0.3)
     rows[vlim.answer_ids] = 0.1 * torch.randn_like(rows[vlim.answer_ids])
-    rows[vlim.answer_ids[: SCALE + 1]] = 0.14 * _waves(torch.linspace(0, 1, SCALE + 1), vlim.width).to(rows.dtype)
+    rows[vlim.answer_ids[: SCALE + 1]] = 0.14 * waves(torch.linspace(0, 1, SCALE + 1), vlim.width).to(rows.dtype)
     # Equal biases on fast rotary channels make the first head read the last few tokens, not the photo's many.
     for block in vlim.language.model.layers:
         block.self_attn.q_proj.bias[2:7] = block.self_attn.k_proj.bias[2:7] = 2.8
 
 
-def _waves(values: Tensor, width: int, top: float = 20) -> Tensor:
+def waves(values: Tensor, width: int, top: float = 20) -> Tensor:
     """Sines and cosines of values in 0..1, with 1 to `top` half-turns across that range."""
     angles = values[..., None] * math.pi * torch.logspace(0, math.log10(top), width // 2)
     return torch.cat([angles.sin(), angles.cos()], dim=-1)

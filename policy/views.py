@@ -50,12 +50,10 @@ class Patcher:
         columns, rows = (min(math.ceil(side / token), longest) for side in self._shrunk(width, height))
         return rows, columns
 
-    def cut(self, image: Image.Image) -> Tensor:
-        """uint8 patches, row by row: [patches, 3, patch, patch]."""
-        rows, columns = (side * self.merge for side in self.grid(*image.size))
-        image = _resize(_resize(image, *self._shrunk(*image.size)), columns * self.patch, rows * self.patch)
-        pixels = torch.from_numpy(np.array(image)).view(rows, self.patch, columns, self.patch, 3)
-        return pixels.permute(0, 2, 4, 1, 3).flatten(0, 1)
+    def fit(self, image: Image.Image) -> Tensor:
+        """The tower's input, uint8 [height, width, 3]."""
+        height, width = (side * self.merge * self.patch for side in self.grid(*image.size))
+        return torch.from_numpy(np.array(_resize(_resize(image, *self._shrunk(*image.size)), width, height)))
 
     def _shrunk(self, width: int, height: int) -> tuple[int, int]:
         patches = (width // self.patch) * (height // self.patch)

@@ -1,13 +1,17 @@
-"""The vision-language interaction module: a MoonViT tower, a projector and a causal language model."""
+"""The vision-language interaction module: a vision tower, a projector and a causal language model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, Cache, Kimi_K25VisionConfig, Kimi_K25VisionModel
+from transformers import AutoConfig, AutoModelForCausalLM, Cache
+from transformers.initialization import no_init_weights
 
 from contour_rl.data.answers import ALLOWED, decisions
 from contour_rl.data.sample import Photo
@@ -16,6 +20,7 @@ from contour_rl.policy.config import ModelConfig
 from contour_rl.policy.layers import take
 from contour_rl.policy.packing import Packed, Query, pack
 from contour_rl.policy.prompt import Prompter
+from contour_rl.policy.towers import build_tower
 from contour_rl.policy.views import View
 
 ROUTED_BLOCKS = 9
@@ -38,18 +43,20 @@ class Vlim(nn.Module):
     answer_ids: Tensor
     allowed: Tensor
 
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
-        """`dtype` is that of the tower and the language model. The projector is always fp32."""
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, random_base: bool) -> None:
+        """The base is the tower and the language model. It is made in `dtype`, and left empty unless `random_base`."""
         super().__init__()
         self.config = config
         self.prompter = Prompter(tokenizer)
-        vision = Kimi_K25VisionConfig(**config.vision)
         text = AutoConfig.for_model(**{"vocab_size": tokenizer.get_vocab_size(), **config.text})
-        self.tower = Kimi_K25VisionModel._from_config(vision, dtype=dtype, attn_implementation="sdpa")
-        self.language = AutoModelForCausalLM.from_config(text, dtype=dtype, attn_implementation="sdpa")
+        with nullcontext() if random_base else no_init_weights():
+            self.tower = build_tower(config.vision, dtype)
+            self.language = AutoModelForCausalLM.from_config(text, dtype=dtype, attn_implementation="sdpa")
+        self.language.tie_weights()
+        self.embedding_shifts = nn.ParameterList()
         self.width: int = text.hidden_size
-        self.patcher = views.Patcher(vision.patch_size, vision.merge_kernel_size[0], config.max_patches)
-        merged = vision.hidden_size * self.patcher.merge**2
+        self.patcher = views.Patcher(self.tower.patch, self.tower.merge, config.max_patches)
+        merged = self.tower.model.config.hidden_size * self.tower.merge**2
         self.projector = nn.Sequential(
             nn.LayerNorm(merged), nn.Linear(merged, self.width), nn.GELU(), nn.Linear(self.width, self.width)
         )
@@ -64,20 +71,27 @@ class Vlim(nn.Module):
     def device(self) -> torch.device:
         return self.answer_ids.device
 
+    def token_tables(self) -> list[nn.Parameter]:
+        """The input embeddings, and the output matrix unless it is tied to them."""
+        first, last = self.language.get_input_embeddings().weight, self.language.get_output_embeddings().weight
+        return [first] if first is last else [first, last]
+
+    def free_last_rows(self, count: int) -> None:
+        """Let the last tokens' rows train, as fp32 shifts from where they are. The tables stay frozen."""
+        self.embedding_shifts.extend(torch.zeros(count, self.width, device=self.device) for _ in self.token_tables())
+
     def look(self, photos: Sequence[Photo]) -> list[View]:
         """A view for each photo. One that is listed again is not computed again."""
-        images = {photo.id: photo.decode() for photo in {photo.id: photo for photo in photos}.values()}
-        pixels = views.normalise(torch.cat([self.patcher.cut(image) for image in images.values()]).to(self.device))
-        grids = [self.patcher.grid(*image.size) for image in images.values()]
-        merge = self.patcher.merge
-        shapes = torch.tensor([(1, rows * merge, columns * merge) for rows, columns in grids], device=self.device)
-        features = self.tower(pixels.to(self.tower.dtype), shapes).pooler_output.flatten(1)
-        parts = features.split([rows * columns for rows, columns in grids])
-        made = {
-            key: View(key, image.size, grid, part, views.canvas(image, self.config.contour).to(self.device))
-            for (key, image), grid, part in zip(images.items(), grids, parts, strict=True)
-        }
+        made = self.view({key: photo.decode() for key, photo in {photo.id: photo for photo in photos}.items()})
         return [made[photo.id] for photo in photos]
+
+    def view(self, images: Mapping[str, Image.Image]) -> dict[str, View]:
+        features = self.tower([self.patcher.fit(image).to(self.device) for image in images.values()])
+        canvases = (views.canvas(image, self.config.contour).to(self.device) for image in images.values())
+        return {
+            key: View(key, image.size, self.patcher.grid(*image.size), tokens, canvas)
+            for (key, image), tokens, canvas in zip(images.items(), features, canvases, strict=True)
+        }
 
     def forward(self, queries: Sequence[Query], temperature: float = 1.0) -> Reading:
         packed = pack(queries, self.prompter, self.device)
@@ -96,9 +110,12 @@ class Vlim(nn.Module):
 
     def embed(self, packed: Packed) -> Tensor:
         """Input embeddings, [rows, length, width], with the projected photos in place."""
-        words = self.language.get_input_embeddings()(packed.ids)
+        words = self.words(packed.ids)
         photos = self.projector(torch.cat([view.features for view in packed.views]).float())
         return words.index_put((packed.ids == self.prompter.image_id,), photos.to(words.dtype))
+
+    def words(self, ids: Tensor) -> Tensor:
+        return self._rows(0, ids).to(self.language.dtype)
 
     def transform(
         self, states: Tensor, positions: Tensor, visible: Tensor, cache: Cache | None = None, keep: Collection[int] = ()
@@ -116,7 +133,14 @@ class Vlim(nn.Module):
 
     def next_log_probs(self, states: Tensor, positions: Tensor | int, temperature: float) -> Tensor:
         """The tempered distribution over the symbols that the grammar allows at each position of an answer, in fp32."""
-        rows = self.language.get_output_embeddings().weight[self.answer_ids]
+        rows = self._rows(-1, self.answer_ids)
         with torch.autocast(self.device.type, enabled=False):
             logits = states.float() @ (rows.float().T / temperature)
         return logits.masked_fill(~self.allowed[positions], -torch.inf).log_softmax(dim=-1)
+
+    def _rows(self, table: int, ids: Tensor) -> Tensor:
+        weight = self.token_tables()[table]
+        if not self.embedding_shifts:
+            return F.embedding(ids, weight)
+        shift = F.pad(self.embedding_shifts[table], (0, 0, 1, 0))  # The row of zeros serves every older token.
+        return F.embedding(ids, weight) + F.embedding((ids - len(weight) + len(shift)).clamp(min=0), shift)

@@ -10,22 +10,20 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from contour_rl.data.answers import END, SYMBOLS
-from contour_rl.policy.checkpoint import WEIGHTS, save_weights, stored_weights
+from contour_rl.policy.checkpoint import language_weights
 from contour_rl.policy.model import Policy
 from contour_rl.policy.prompt import ANSWER_TOKENS
-
-PREFIX = "vlim.language."
+from contour_rl.policy.tensors import WEIGHTS, save_tensors
 
 
 def export_language_model(policy: Policy, folder: Path, longest: int) -> None:
     """The frozen weights alone. LoRA is never merged into them."""
     folder.mkdir(parents=True)
     language = policy.vlim.language
-    stored = stored_weights(policy, lora=False)
-    weights = {name.removeprefix(PREFIX): weight.detach() for name, weight in stored.items() if name.startswith(PREFIX)}
+    weights = language_weights(policy)
     for name in {"model.embed_tokens.weight", "lm_head.weight"} & weights.keys():
-        weights[name] = weights[name][policy.vlim.answer_ids]
-    save_weights(weights, folder / WEIGHTS)
+        weights[name] = weights[name][policy.vlim.answer_ids.cpu()]
+    save_tensors(weights, folder / WEIGHTS)
 
     config = copy.deepcopy(language.config)
     config.update({"vocab_size": SYMBOLS, "eos_token_id": END, "bos_token_id": None, "pad_token_id": None})

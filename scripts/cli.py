@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, function = arguments.pop("command").split(":")
     from contour_rl.monitor.terminal import say
 
+    warnings.filterwarnings("ignore", "Image size")  # Pillow's, about a picture that we refuse ourselves.
     try:
         getattr(import_module(f"contour_rl.scripts.{module}"), function)(**arguments)
     except (UserError, OSError) as error:
@@ -45,8 +48,15 @@ def _parser() -> argparse.ArgumentParser:
     data = commands.add_parser("data", help="import, generate or look at a data set")
     actions = data.add_subparsers(required=True, metavar="ACTION")
     importer = add(actions, "import", "datasets:import_", "make a data set from annotations and photos")
-    importer.add_argument("sources", nargs="+", type=Path, metavar="SOURCE", help="a JSONL file or a refer folder")
-    importer.add_argument("--images", type=Path, metavar="DIR", help="where the photos are, if not in the usual place")
+    importer.add_argument(
+        "sources", nargs="+", type=Path, metavar="SOURCE", help="JSONL, COCO JSON, or a refer, COCO or LabelMe folder"
+    )
+    importer.add_argument(
+        "--images", action="append", default=[], type=Path, metavar="DIR", help="where else photos are; repeatable"
+    )
+    importer.add_argument("--crowds", choices=["objects", "skip"], help="what iscrowd marks in a tool's export")
+    importer.add_argument("--unlabelled", choices=["empty", "skip"], help="what a photo with no labels means there")
+    importer.add_argument("--skip-bad", action="store_true", help="count bad records, instead of stopping at the first")
     generator = add(actions, "generate", "datasets:generate", "make a data set of scenes, by default the demo's")
     generator.add_argument("--train", type=_count, metavar="N", help="training scenes, with 8 expressions each")
     generator.add_argument("--val", type=_count, metavar="N", help="validation scenes, with 4 expressions each")
@@ -64,18 +74,34 @@ def _parser() -> argparse.ArgumentParser:
     for command in (demo, sft, train):
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as steps=100")
 
-    evaluate = add(commands, "eval", "evaluate:evaluate", "measure a checkpoint on a split")
-    evaluate.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, such as RUN/final, or tiny")
-    evaluate.add_argument("dataset", type=Path, metavar="DATASET")
-    evaluate.add_argument("--split", required=True)
+    evaluate = add(commands, "eval", "evaluate:evaluate", "measure a checkpoint on a data set")
+    score = add(commands, "score", "evaluate:score", "measure anyone's predictions on a data set")
+    predict = add(commands, "predict", "predict:predict", "outline what phrases refer to, in a photo or a folder")
+    for command in (evaluate, predict):
+        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder such as RUN/final, a hub name, or tiny")
+    score.add_argument("predictions", type=Path, metavar="PREDICTIONS", help="a JSONL file, as eval writes")
+    for command in (evaluate, score):
+        command.add_argument("dataset", type=Path, metavar="DATASET")
+        command.add_argument(
+            "--split", action="append", default=[], help="repeatable (default: all, which is all but training splits)"
+        )
     evaluate.add_argument("--true-boxes", action="store_true", help="start from the true boxes: score contours alone")
-    evaluate.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object and nothing else")
+    evaluate.add_argument("--workers", type=partial(_count, least=1), metavar="N", help="default: one for each GPU")
+    predict.add_argument("image", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
+    predict.add_argument("expressions", nargs="+", metavar="EXPRESSION", help="in quotes; several share one pass")
+    for command in (evaluate, score, predict):
+        command.add_argument(
+            "--out", type=Path, metavar="DIR", help="default: a new folder in runs/, or none with --json"
+        )
+        command.add_argument(
+            "--json", action="store_true", dest="as_json", help="print one JSON object and nothing else"
+        )
     return parser
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+def _count(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
 
 

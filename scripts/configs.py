@@ -1,7 +1,9 @@
 """From a preset or a YAML file, and `key=value` overrides, to a validated config."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +14,11 @@ from pydantic.fields import FieldInfo
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
 from contour_rl.data.errors import UserError
 from contour_rl.data.settings import flatten
-from contour_rl.policy.config import TINY, UNTRAINED
+from contour_rl.policy import names
 
 PRESETS = Path(__file__).with_name("presets")
+REQUIRED = "???"
+"""In a preset, a value that the user must give."""
 Config = TypeVar("Config", SftRun, TrainRun)
 
 
@@ -50,7 +54,7 @@ def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Field
             yield prefix + name, field
 
 
-class _Loader(yaml.BaseLoader):
+class _Loader(yaml.CBaseLoader):
     """Leaves every value as text, for the schema to read: YAML's own rules make `1e-5` text and `010` eight."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -67,9 +71,10 @@ def _read(path: Path) -> dict[str, Any]:
         content = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}") from None
+        hint = ", such as a tab: indent with spaces" if "cannot start" in str(error.problem) else ""
+        raise UserError(f"{path}, line {line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 text") from None
+        raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`")
     return dict(flatten(content))
@@ -83,13 +88,25 @@ def _parse_override(text: str) -> tuple[str, str]:
 
 
 def _nest(given: Mapping[str, Any], kind: type[RunConfig]) -> dict[str, Any]:
-    known = list(dict(fields(kind)))
+    known = dict(fields(kind))
     nested: dict[str, Any] = {}
     for key, value in given.items():
-        if key not in known:
-            raise UserError(_unknown(key, known))
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = None if value in ("", "~", "null") else value
+        if value == REQUIRED:
+            raise UserError(f"{key} is not set: add {key}=...")
+        if isinstance(value, str) and value.startswith(("\u201c", "\u2018")):
+            raise UserError(f"{key}: {value} is in curly quotes, which would become part of it: use straight ones")
+        table, _, entry = key.partition(".")
+        if entry and table in known and isinstance(known[table].default, dict):
+            *sections, name = table, entry  # An entry's name is the user's, dots and all.
+        elif key in known:
+            *sections, name = key.split(".")
+            if isinstance(known[key].default, tuple) and isinstance(value, str):
+                value = re.findall(r"[^][,\s]+", value)
+        else:
+            raise UserError(_unknown(key, list(known)))
+        if not isinstance(inner := reduce(lambda outer, part: outer.setdefault(part, {}), sections, nested), dict):
+            raise UserError(f"{table} is set twice")
+        inner[name] = None if value in ("", "~", "null") else value
     return nested
 
 
@@ -106,8 +123,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{key} is not set: add {key}=..., or start from a preset"
-    if not key:
-        return str(error["ctx"]["error"])
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     return f"{key}: {error['msg'].replace('Input', 'the value', 1)}, not {error['input']!r}"
 
 
@@ -117,6 +134,6 @@ def _with_absolute_paths(config: Config) -> Config:
     def absolute(path: str | Path) -> Path:
         return Path(path).expanduser().resolve()
 
-    model = config.model if config.model in (TINY, UNTRAINED) else str(absolute(config.model))
+    model = names.absolute(config.model)
     data = config.data and absolute(config.data)
     return config.model_copy(update={"out": absolute(config.out), "data": data, "model": model})

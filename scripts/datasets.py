@@ -1,24 +1,33 @@
 """The commands data import, data generate and data show."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from contour_rl.data.errors import UserError
+from contour_rl.data.folders import require_vacant
 from contour_rl.data.generate import write_scenes
-from contour_rl.data.importers.sources import by_photo, read_sources
+from contour_rl.data.importers.job import Choices, Job
+from contour_rl.data.importers.sources import gather, read_sources, to_samples
 from contour_rl.data.seeds import stream
 from contour_rl.data.store import Dataset, write_dataset
 from contour_rl.monitor.pictures import sample_sheet
-from contour_rl.monitor.terminal import print_table, say, track
+from contour_rl.monitor.terminal import print_line, print_table, say, track
 
 SHEET_SAMPLES = 24
 
 
-def import_(sources: Sequence[Path], images: Path | None, out: Path) -> None:
-    write_dataset(out, by_photo(track(read_sources(sources, images), "Reading annotations")))
+def import_(sources: Sequence[Path], out: Path, **choices: Any) -> None:
+    require_vacant(out)
+    with closing(Job(sources, Choices(**choices))) as job:
+        photos = gather(track(read_sources(job), "Reading expressions"))
+    write_dataset(out, map(to_samples, track(photos, "Storing photos", len(photos))))
     _print_counts(Dataset(out))
+    for what, count, place in job.skipped():
+        print_line(f"Skipped {what}: {count:,}, first at {place}")
 
 
 def generate(out: Path, **given: int | None) -> None:
@@ -43,5 +52,6 @@ def _print_counts(dataset: Dataset) -> None:
         numbers = dataset.split(name)
         by_targets = np.bincount(dataset.target_counts[numbers].clip(max=2), minlength=3)
         counts = (len(np.unique(dataset.photo_of[numbers])), len(numbers), *by_targets)
+        counts += (dataset.target_counts[numbers].sum(),)
         rows.append([name, *(f"{count:,}" for count in counts)])
-    print_table(["split", "photos", "expressions", "no target", "one", "several"], rows)
+    print_table(["split", "photos", "expressions", "no target", "one", "several", "instances"], rows)

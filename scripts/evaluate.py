@@ -1,39 +1,109 @@
-"""The command eval."""
+"""The commands eval and score."""
 
 import json
+from collections.abc import Sequence
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
-from contour_rl.data.answers import MAX_BOXES
+import numpy as np
+
 from contour_rl.data.errors import UserError
-from contour_rl.data.store import Dataset
-from contour_rl.monitor.terminal import track
-from contour_rl.policy.config import require_contour_head
-from contour_rl.scripts.tables import print_metrics
+from contour_rl.data.folders import require_vacant, staged
+from contour_rl.data.store import Dataset, is_training
+from contour_rl.evaluation.batches import batches
+from contour_rl.evaluation.metrics import judge
+from contour_rl.evaluation.predictions import PredictionFile, to_line
+from contour_rl.evaluation.report import Report
+from contour_rl.monitor.pictures import worst_sheet
+from contour_rl.monitor.terminal import print_line, say, track
+from contour_rl.policy import names
+from contour_rl.policy.manifest import require_contour_head
+from contour_rl.scripts.outputs import file_name, output_folder, shown
+from contour_rl.scripts.tables import print_metrics, print_splits
+
+ALL = "all"
 
 
-def evaluate(checkpoint: str, dataset: Path, split: str, true_boxes: bool, as_json: bool) -> None:
-    require_contour_head(checkpoint)
+def evaluate(
+    checkpoint: str,
+    dataset: Path,
+    split: Sequence[str],
+    true_boxes: bool,
+    workers: int | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    from contour_rl.cluster import evaluation
+
+    require_contour_head(checkpoint, dataset)
     data = Dataset(dataset)
-    numbers = data.split(split)
-    if unmasked := int((~data.masked[numbers]).sum()):
-        raise UserError(f"{unmasked} expressions in {split} have a box but no mask, and the metrics need masks")
-    if true_boxes and (crowded := int((data.target_counts[numbers] > MAX_BOXES).sum())):
-        raise UserError(
-            f"--true-boxes takes at most {MAX_BOXES} targets, and {crowded} expressions in {split} have more"
-        )
+    splits, numbers = _select(data, split)
+    out, report = _claim(out, "eval", as_json), Report(splits)
+    lines = []
+    with closing(evaluation.evaluate(names.absolute(checkpoint), batches(data, numbers), true_boxes, workers)) as found:
+        for sample, prediction, outcome in track(found, "Evaluating", len(numbers)):
+            report.add(sample, prediction, outcome)
+            lines.append(to_line(sample, prediction))
+    notes = [] if true_boxes else report.beyond_the_grammar() + report.beside_the_paper()
+    _present(report, split, notes, as_json)
+    if out:
+        _write(out, report, {"checkpoint": checkpoint, "dataset": str(dataset), "true_boxes": true_boxes}, lines)
 
-    from contour_rl.evaluation.batches import batches
-    from contour_rl.evaluation.metrics import judge, summarise
-    from contour_rl.policy.checkpoint import load_policy
-    from contour_rl.policy.device import compute_dtype, default_device
-    from contour_rl.policy.inference import predict
 
-    device = default_device()
-    policy = load_policy(checkpoint, device, compute_dtype("auto", device))
-    judged = (map(judge, batch, predict(policy, batch, true_boxes=true_boxes)) for batch in batches(data, numbers))
-    metrics = summarise(list(track(chain.from_iterable(judged), "Evaluating", len(numbers))))
+def score(predictions: Path, dataset: Path, split: Sequence[str], out: Path | None, as_json: bool) -> None:
+    data = Dataset(dataset)
+    splits, numbers = _select(data, split)
+    out, report, given = _claim(out, "score", as_json), Report(splits), PredictionFile(predictions)
+    for sample in track(chain.from_iterable(batches(data, numbers)), "Scoring", len(numbers)):
+        prediction = given.take(sample)
+        report.add(sample, prediction, judge(sample, prediction))
+    notes = report.beside_the_paper()
+    if given.unused:
+        notes.append(f"Not scored, as their ids are not in {', '.join(splits)}: {len(given.unused):,} predictions.")
+    if given.blank:
+        notes.append(f'{given.blank:,} predictions have only empty masks. Only "masks": [] says "no target".')
+    _present(report, split, notes, as_json)
+    if out:
+        _write(out, report, {"predictions": str(predictions), "dataset": str(dataset)})
+
+
+def _select(data: Dataset, asked: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The splits, and their samples in stored order, so that a photo in several splits is seen once."""
+    splits = list(dict.fromkeys(asked))
+    if not asked or (splits == [ALL] and ALL not in data.splits):
+        splits = sorted(split for split in data.splits if not is_training(split))
+    if not splits:
+        raise UserError(f"{data.folder} has only training splits: name one with --split, such as {data.splits[0]}")
+    numbers = [data.split(split) for split in splits]
+    for split, own in zip(splits, numbers, strict=True):
+        if unmasked := int((~data.masked[own]).sum()):
+            raise UserError(f"{unmasked} expressions in {split} have a box but no mask, and the metrics need masks")
+    return splits, np.sort(np.concatenate(numbers))
+
+
+def _claim(out: Path | None, command: str, as_json: bool) -> Path | None:
+    if out:
+        require_vacant(out)
+    return output_folder(out, command, as_json)
+
+
+def _present(report: Report, asked: Sequence[str], notes: Sequence[str], as_json: bool) -> None:
+    metrics = report.metrics()
     if as_json:
-        print(json.dumps(metrics))
+        print(json.dumps(metrics[asked[0]] if list(metrics) == list(asked) == asked[:1] else metrics))
     else:
-        print_metrics({split: metrics})
+        (print_metrics if len(metrics) == 1 else print_splits)(metrics)
+    for note in notes:
+        (say if as_json else print_line)(note)
+
+
+def _write(out: Path, report: Report, about: dict[str, object], predictions: Sequence[str] = ()) -> None:
+    metrics = report.metrics()
+    with staged(out) as draft:
+        (draft / "metrics.json").write_text(json.dumps({**about, "splits": metrics}, indent=2) + "\n", encoding="utf-8")
+        if predictions:
+            (draft / "predictions.jsonl").write_text("".join(predictions), encoding="utf-8")
+        for split in metrics:
+            worst_sheet(report.worst(split)).save(draft / f"worst-{file_name(split, '/')}.png")
+    say(f"Wrote {'the predictions, ' * bool(predictions)}the metrics and the worst cases to {shown(out)}")

@@ -27,3 +27,15 @@ def print_metrics(columns: Mapping[str, Mapping[str, float | None]]) -> None:
             rows.append([label, *(f"{value:.1f}" for value in values), *change])
     print_table([f"{first['samples']:,} expressions", *columns, *(["change"] if len(columns) == 2 else [])], rows)
     print(f"Always refusing scores {first['refusal_floor']:.1f} gIoU.")
+
+
+def print_splits(splits: Mapping[str, Mapping[str, float | None]]) -> None:
+    """A row a split, with the main metrics."""
+    columns = {"giou": "gIoU", "refusal_floor": "floor", "ciou": "cIoU", "n_acc": "N-acc", "t_acc": "T-acc"}
+    columns |= {"pr50": "Pr@.5", "instance_f1": "F1", "boundary_iou": "bound."}
+    rows = [
+        [split, f"{metrics['samples']:,}", *("-" if metrics[key] is None else f"{metrics[key]:.1f}" for key in columns)]
+        for split, metrics in splits.items()
+    ]
+    print_table(["split", "count", *columns.values()], rows)
+    print("The floor is the gIoU of always refusing.")

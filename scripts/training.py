@@ -1,6 +1,5 @@
 """The commands demo, sft and train. The loops are imported once the config has passed."""
 
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.scripts.configs import load_config
+from contour_rl.scripts.outputs import shown
 from contour_rl.scripts.tables import print_metrics
 
 DEMO_STEPS = 500
@@ -23,15 +23,15 @@ def train(config: str, overrides: Sequence[str]) -> None:
     from contour_rl.cluster import loops
 
     _report(run.out, loops.train(run))
-    from contour_rl.data.store import Dataset
+    from contour_rl.data.store import Dataset, is_training
 
     data = run.data or run.out / "data"
-    others = [split for split in Dataset(data).splits if split.rpartition("/")[2] != "train"]
-    split = run.eval_split or min(others, default=None)
-    if split is None:
-        print(f"Next: tensorboard --logdir {_shown(run.out / 'tensorboard')}")
+    if run.eval_split:
+        print(f"Next: contour-rl eval {shown(run.out / 'final')} {shown(data)} --split {shlex.quote(run.eval_split)}")
+    elif all(map(is_training, Dataset(data).splits)):
+        print(f"Next: contour-rl predict {shown(run.out / 'final')} PHOTO EXPRESSION")
     else:
-        print(f"Next: contour-rl eval {_shown(run.out / 'final')} {_shown(data)} --split {shlex.quote(split)}")
+        print(f"Next: contour-rl eval {shown(run.out / 'final')} {shown(data)}")
 
 
 def sft(config: str, overrides: Sequence[str]) -> None:
@@ -40,10 +40,10 @@ def sft(config: str, overrides: Sequence[str]) -> None:
 
     _report(run.out, loops.sft(run))
     command = "sft {} stage=2" if run.stage == 1 else "train {}"
-    data = f" data={_shown(run.data)}" if run.data else ""
+    data = f" data={shown(run.data)}" if run.data else ""
     data += f" eval_split={shlex.quote(run.eval_split)}" if run.eval_split else ""
     preset = "CONFIG" if Path(config).is_file() else config
-    print(f"Next: contour-rl {command.format(preset)} model={_shown(run.out / 'final')}{data}")
+    print(f"Next: contour-rl {command.format(preset)} model={shown(run.out / 'final')}{data}")
 
 
 def _report(out: Path, summary: dict[str, Any]) -> None:
@@ -51,11 +51,6 @@ def _report(out: Path, summary: dict[str, Any]) -> None:
         print_metrics({"before": summary["before"], "after": summary["after"]})
     else:
         print("Nothing with masks was held out, so nothing was measured. Name a split with eval_split.")
-    print(f"Model: {_shown(out / 'final')}")
+    print(f"Model: {shown(out / 'final')}")
     if (out / "contours.png").exists():
-        print(f"Contours evolving: {_shown(out / 'contours.png')}")
-
-
-def _shown(path: Path) -> str:
-    """Short, and fit to paste into a shell."""
-    return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+        print(f"Contours evolving: {shown(out / 'contours.png')}")

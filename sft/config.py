@@ -9,7 +9,7 @@ from contour_rl.data.settings import Settings
 
 class SftConfig(Settings):
     tune: Literal["adapter", "all"] = "adapter"
-    """What trains in the VLIM: LoRA and the projector, or every weight, for a model that starts untrained."""
+    """What trains in the VLIM: LoRA, the projector and any added tokens, or every weight, for an untrained model."""
     vlim_steps: int = Field(default=750, ge=0)
     """Stage II freezes the VLIM after this many steps."""
     dropout: float = Field(default=0.1, ge=0, lt=1)

@@ -12,7 +12,7 @@ from contour_rl.data.answers import Answer
 from contour_rl.data.sample import Sample
 from contour_rl.data.seeds import stream
 from contour_rl.data.tally import Tally
-from contour_rl.policy.inference import answer_order, true_answer
+from contour_rl.policy.inference import answer_order, true_answers
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import Readout, read_out
@@ -49,6 +49,8 @@ class Supervised:
         self._decisions = self._instances = 0
         if config.tune == "adapter":
             policy.add_adapter(seed)
+            if policy.config.new_tokens:
+                policy.vlim.free_last_rows(policy.config.new_tokens)
 
     def branches(self) -> dict[str, list[nn.Parameter]]:
         branches = self.policy.branches(whole=self.config.tune == "all")
@@ -65,7 +67,7 @@ class Supervised:
         self._trains_vlim = not self.frozen(step)
         lessons = []
         for slot, sample in enumerate(batch):
-            answer, rng = true_answer(sample), stream("lesson", self.seed, step, slot)
+            (answer,), rng = true_answers(sample), stream("lesson", self.seed, step, slot)
             boxes = jitter(answers.to_boxes(answer), (step - 1) / self.config.jitter_steps, rng)
             lessons.append(Lesson(sample, [answer], boxes, int(rng.integers(2**63))))
         self._decisions = sum(len(answers.decisions(lesson.answers[0])) for lesson in lessons)

@@ -22,7 +22,7 @@ def scenes(tmp_path_factory):
 def real_data():
     folder = os.environ.get("CONTOUR_RL_TEST_DATA")
     if not folder:
-        pytest.skip("CONTOUR_RL_TEST_DATA does not name a folder that holds refer/")
+        pytest.skip("CONTOUR_RL_TEST_DATA does not name the folder of real data that docs/architecture.md describes")
     return Path(folder)
 
 

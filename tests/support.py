@@ -1,6 +1,7 @@
 """What several test files build on."""
 
 import io
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -22,6 +23,7 @@ from contour_rl.reward.worker import RewardWorker
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.rollout.engines import start_engine
 from contour_rl.rollout.worker import RolloutWorker
+from contour_rl.scripts.cli import main
 
 COMMAND = [sys.executable, "-m", "contour_rl.scripts.cli"]
 
@@ -99,3 +101,16 @@ def mixed_samples():
 
 def _targets(denses):
     return tuple(Target(masks.bounds(mask), mask) for mask in map(masks.encode, denses))
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+    return path
+
+
+def printed(capsys, *arguments):
+    """What the command prints under --json, in this process."""
+    capsys.readouterr()
+    assert main([*map(str, arguments), "--json"]) == 0, capsys.readouterr().err
+    return json.loads(capsys.readouterr().out)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.placement import Placement, choose_engine, place
 from contour_rl.data.errors import UserError
 from contour_rl.scripts import reference
-from contour_rl.scripts.configs import load_config
+from contour_rl.scripts.configs import PRESETS, load_config
 
 
 def test_overrides_beat_the_file_which_beats_its_preset(tmp_path):
@@ -18,6 +19,44 @@ def test_overrides_beat_the_file_which_beats_its_preset(tmp_path):
     assert (config.steps, config.seed, config.learner.vlim_rate, config.eval_split) == (10, 4, 1e-5, "2024")
     assert config.learner.contour_rate == load_config(TrainRun, "tiny").learner.contour_rate
     assert config.cluster.address == "none"
+
+
+CLEAN = "preset: tiny\nout: runs/café\nlearner:\n  vlim_rate: 1e-5\nmix:\n  refcoco+: 2\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\t\n").encode(),
+        CLEAN.replace(": ", ":\t").encode(),
+        CLEAN.replace("1e-5", "1.00E-05").rstrip().encode(),
+        f"---\n{CLEAN}...\n".encode(),
+        '{"preset": "tiny", "out": "runs/café", "learner.vlim_rate": 1e-5, "mix": {"refcoco+": 2}}'.encode(),
+    ],
+)
+def test_a_config_as_editors_save_it_means_the_same(tmp_path, saved):
+    (tmp_path / "run.yaml").write_bytes(saved)
+    expected = load_config(TrainRun, "tiny", ["out=runs/café", "learner.vlim_rate=0.00001", "mix.refcoco+=2"])
+    assert load_config(TrainRun, str(tmp_path / "run.yaml")) == expected
+    assert expected.mix == {"refcoco+": 2}
+
+
+def test_the_paper_preset_takes_the_papers_values_and_says_where_each_is_from():
+    second, third = (load_config(kind, "paper", ["data=d"]) for kind in (SftRun, TrainRun))
+    assert (second.architecture.contour.step_bound, third.scoring.epsilon) == (0.05, 0.05)
+    assert (third.grpo.estimator, third.grpo.reference, third.rollout.engine) == ("shared", "no_lora", "vllm")
+    values = re.findall(r"^ +(?!out|model|data)\w+: [^#\s].*", (PRESETS / "paper.yaml").read_text(), re.MULTILINE)
+    assert len(values) > 30
+    assert [line for line in values if not re.search(r"# \[(paper|release|ours)]", line)] == []
+    with pytest.raises(UserError, match="data is not set"):
+        load_config(SftRun, "paper")
+
+
+def test_sizes_can_be_set_from_the_command_line():
+    config = load_config(SftRun, "small", ["architecture.contour.stem=[8,16]"])
+    assert (config.architecture.contour.stem, config.architecture.contour.channels) == ((8, 16), 32)
 
 
 def test_the_stage_picks_the_presets_section():
@@ -48,13 +87,17 @@ def test_an_error_names_the_key(override, message):
     ("text", "message"),
     [
         ("steps: 1\nsteps: 2", "line 2: steps is set twice"),
-        ("a: [", "line 1"),
+        ("a: b: c", "line 1"),
         ("steps=3", "key: value"),
         ("", "model"),
+        ("learner:\n\tworkers: 2", "line 2: .*tab"),
+        ("out: \u201cruns/a\u201d", "curly quotes"),
+        ("model: tiny\nlearner.vlim_rate: 0,5", "learner.vlim_rate"),
+        ("# caf\udce9", "save it as UTF-8"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(UserError, match=message):
         load_config(TrainRun, str(tmp_path / "run.yaml"))
 

@@ -57,8 +57,8 @@ def test_a_data_set_is_never_overwritten_or_left_half_written(scenes, tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "dataset.json").write_text(json.dumps({"format": "contour-rl data set", "version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    (tmp_path / "dataset.json").write_text(json.dumps({"format": "contour-rl data set", "version": 9}))
+    with pytest.raises(UserError, match="format version 9"):
         Dataset(tmp_path)
 
 
@@ -100,6 +100,33 @@ def test_no_target_samples_are_repeated_up_to_their_share(scenes):
     targeted = np.flatnonzero(dataset.target_counts)
     only = Sampler(dataset, targeted, per_step=len(targeted), expressions_per_image=4, seed=0, no_target_share=0.5)
     assert sorted(only.batch(1)) == targeted.tolist()
+
+
+def two_sets(folder):
+    photos = [scene_samples("train", number, 0) for number in range(30)]
+    write_dataset(
+        folder, [[replace(s, split="a/train" if n < 10 else "b.2/train") for s in own] for n, own in enumerate(photos)]
+    )
+    return Dataset(folder)
+
+
+@pytest.mark.parametrize(("first", "second"), [(2, 1), (3.5, 0.25), (1, 0)])
+def test_an_epoch_holds_each_set_as_often_as_its_weight(tmp_path, first, second):
+    dataset = two_sets(tmp_path / "data")
+    options = {"per_step": round(80 * first + 160 * second), "expressions_per_image": 4, "seed": 0}
+    sampler = Sampler(dataset, np.arange(240), mix={"a": first, "b.2": second}, **options)
+    counts = np.array([np.bincount(sampler.batch(step), minlength=240) for step in range(1, 61)])
+    for own, weight in ((counts[:, :80], first), (counts[:, 80:], second)):
+        assert np.floor(weight) == own.min() <= own.max() == np.ceil(weight)
+        assert own.mean() == pytest.approx(weight, abs=0.02)
+        assert own.mean(axis=0) == pytest.approx(np.full(own.shape[1], weight), abs=0.3)
+
+
+def test_a_mix_that_names_no_set_or_leaves_nothing_is_refused(tmp_path):
+    dataset, options = two_sets(tmp_path / "data"), {"per_step": 1, "expressions_per_image": 1, "seed": 0}
+    for mix, message in (({"c": 1}, "mix.c: .* it has a, b.2"), ({"a": 0, "b.2": 0}, "leaves nothing")):
+        with pytest.raises(UserError, match=message):
+            Sampler(dataset, np.arange(240), mix=mix, **options)
 
 
 @pytest.mark.parametrize("eval_split", [None, "val"])

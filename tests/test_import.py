@@ -1,13 +1,14 @@
+import csv
+import io
 import json
-import pickle
-from pathlib import Path
+import re
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from contour_rl.data import masks
-from contour_rl.data.holdout import partition
 from contour_rl.data.store import Dataset
 from contour_rl.scripts.cli import main
 
@@ -71,14 +72,6 @@ def test_a_file_with_a_byte_order_mark_crlf_and_blank_lines(folder):
     assert first.photo is second.photo
 
 
-def test_coordinates_refer_to_the_photo_as_displayed(folder):
-    exif = Image.Exif()
-    exif[274] = 6
-    Image.fromarray(DENSE).convert("RGB").rotate(90, expand=True).save(folder / "1.jpg", exif=exif, quality=95)
-    (sample,) = imported(folder, line({"segmentation": SQUARE}))
-    np.testing.assert_array_equal(np.asarray(sample.photo.decode())[..., 0] > 128, masks.decode(sample.masks[0]))
-
-
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -87,11 +80,14 @@ def test_coordinates_refer_to_the_photo_as_displayed(folder):
         ('{"image": "1.jpg", "expression": "a", "instance": []}', "did you mean instances"),
         ('{"image": "1.jpg", "expression": "a", "mask": "mask.png"}', "it has mask but no instances"),
         (line({"segmentation": [[0.1, 0.1, 0.9, 0.1, 0.9, 0.9]]}), "not fractions"),
-        (line(image="2.jpg"), "2.jpg can't be read"),
+        (line(image="2.jpg"), "2.jpg: if it is elsewhere"),
         (line(image="cut.jpg"), "cut.jpg can't be read"),
         (line(image="a.jsonl"), "not a picture"),
         (line(expression=" "), "is empty"),
         (line(expression="a" * 1001), "limit is 1,000"),
+        (line(image="huge.png"), "limit of 80,000,000 pixels"),
+        (line(*[{"mask": "mask.png"}] * 10_001), "at most 10000"),
+        (line().replace('"the cup"', "\u201cthe cup\u201d"), "curly quotes"),
         (line({}), "needs a segmentation"),
         (line({"segmentation": [[1, 1, 5, 5]]}), "three points"),
         (line({"segmentation": [[1, 1, 5, 1, 9, 1]]}), "covers no pixel"),
@@ -104,10 +100,14 @@ def test_coordinates_refer_to_the_photo_as_displayed(folder):
         (line({"box": [30, 30, 10, 10]}), "x1, y1, x2, y2"),
         (line({"box": [0.1, 0.1, 0.5, 0.5]}), "not fractions"),
     ],
+    ids=lambda value: value[-40:],
 )
 def test_a_bad_line_gets_one_line_that_names_it_and_leaves_nothing(folder, capsys, text, cause):
     (folder / "cut.jpg").write_bytes((folder / "1.jpg").read_bytes()[:1200])
     Image.new("L", (5, 5)).save(folder / "small.png")
+    header = b"IHDR" + (10_000).to_bytes(4) * 2 + bytes([8, 0, 0, 0, 0])
+    small = (folder / "small.png").read_bytes()
+    (folder / "huge.png").write_bytes(small[:12] + header + zlib.crc32(header).to_bytes(4) + small[33:])
     (folder / "a.jsonl").write_text(f"{line()}\n{text}\n", encoding="utf-8")
     before = set(folder.iterdir())
     assert run_import(folder / "a.jsonl")[0] == 1
@@ -117,44 +117,60 @@ def test_a_bad_line_gets_one_line_that_names_it_and_leaves_nothing(folder, capsy
     assert set(folder.iterdir()) == before
 
 
-def write_refer(folder, refs):
-    (photos := folder / "images/train2014").mkdir(parents=True)
-    (folder / "1.jpg").rename(photos / "1.jpg")
-    (own := folder / "refcoco").mkdir()
-    parts = [*SQUARE, [40, 0, 50, 0, 50, 10, 40, 10]]
-    images = [{"id": 5, "file_name": "1.jpg", "width": 60, "height": 40}]
-    (own / "instances.json").write_text(
-        json.dumps({"images": images, "annotations": [{"id": 9, "segmentation": parts}]})
-    )
-    (own / "refs(unc).p").write_bytes(pickle.dumps(refs, protocol=2))
+LINES = [line({"segmentation": SQUARE}, expression="le café, rouge"), line(split="val")]
 
 
-def test_the_refer_layout(folder):
-    sentences = [{"sent_id": 1, "sent": "left cup"}, {"sent_id": 2, "sent": "cup"}]
-    write_refer(
-        folder, [{"image_id": 5, "ann_id": 9, "split": "testA", "file_name": "1_9.jpg", "sentences": sentences}]
-    )
-    first, second = Dataset(run_import(folder)[1]).load([0, 1])
-    assert (first.id, first.split, first.expression, second.id) == (
-        "refcoco/1",
-        "refcoco/testA",
-        "left cup",
-        "refcoco/2",
-    )
-    assert [masks.area(mask) for mask in first.masks] == [500]
+def as_cells(separator):
+    csv.writer(file := io.StringIO()).writerows([*text.split(separator), "", ""] for text in [*LINES, ""])
+    return file.getvalue()
 
 
-def test_a_pickle_that_asks_for_a_global_is_refused(folder, capsys):
-    write_refer(folder, [Path("anything")])
-    assert run_import(folder)[0] == 1
-    assert "refs(unc).p can't be read: it asks for pathlib" in capsys.readouterr().err
+SAVED = {
+    "old Mac": "\r".join(LINES).encode(),
+    "PowerShell": "\r\n".join(LINES).encode("utf-16"),
+    "joined files": b"".join(f"{text}\n".encode("utf-8-sig") for text in LINES),
+    "trailing tabs and commas": "".join(f"  {text},\t\n" for text in LINES).encode(),
+    "formatted": "\n".join(json.dumps(json.loads(text), indent=2) for text in LINES).encode(),
+    "an array": json.dumps(list(map(json.loads, LINES)), indent=1).encode("utf-8-sig"),
+    "one column of CSV": as_cells("\n").encode("utf-8-sig"),
+    "many columns of CSV": as_cells(",").encode(),
+    "pandas": "\n".join(text.replace("{", '{"id": NaN, ', 1) for text in LINES).encode(),
+}
 
 
-def test_real_refer_files(real_data, tmp_path):
-    assert main(["data", "import", str(real_data / "refer"), "--out", str(tmp_path / "refer")]) == 0
-    dataset = Dataset(tmp_path / "refer")
-    refs = [ref for path in real_data.glob("refer/*/refs(u*).p") for ref in pickle.loads(path.read_bytes())]
-    assert len(dataset) == sum(len(ref["sentences"]) for ref in refs)
-    measured = {ref["image_id"] for ref in refs if ref["split"] != "train"}
-    leaking = sum(len(ref["sentences"]) for ref in refs if ref["split"] == "train" and ref["image_id"] in measured)
-    assert sum(partition(dataset, None, 100, need_masks=True).dropped.values()) == leaking
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.txt"])
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_as_editors_and_spreadsheets_save_it_gives_the_same_samples(folder, way, name):
+    (folder / name).write_bytes(SAVED[way])
+    code, out = run_import(folder / name)
+    assert code == 0
+    assert [(s.expression, s.split, s.masks) for s in Dataset(out).load([0, 1])] == [
+        ("le café, rouge", "train", [masks.encode(DENSE)]),
+        ("the cup", "val", []),
+    ]
+
+
+def test_a_file_in_a_code_page_is_refused_with_the_cause(folder, capsys):
+    (folder / "a.jsonl").write_bytes(LINES[0].encode("cp1252"))
+    assert run_import(folder / "a.jsonl")[0] == 1
+    assert "a.jsonl is not Unicode text: save it as UTF-8" in capsys.readouterr().err
+
+
+def test_a_path_may_have_backslashes_and_accents_in_either_form(folder):
+    (folder / "mes photos").mkdir()
+    (folder / "1.jpg").rename(folder / "mes photos/e\u0301te\u0301.jpg")
+    assert imported(folder, line(image="mes photos\\\u00e9t\u00e9.jpg"))[0].photo.width == 60
+
+
+def test_bad_records_can_be_skipped_and_are_counted(folder, capsys):
+    (folder / "a.jsonl").write_text("\n".join([line(image="2.jpg"), line(), "{oops"]))
+    assert main(["data", "import", str(folder / "a.jsonl"), "--out", str(folder / "out"), "--skip-bad"]) == 0
+    assert re.search(r"Skipped bad records: 2, first at .*a.jsonl, line 1: .*2.jpg", capsys.readouterr().out)
+    assert len(Dataset(folder / "out")) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_compressed_rle_is_read_as_pycocotools_wrote_it(seed):
+    rng = np.random.default_rng(seed)
+    dense = (rng.random((8, 6)) < rng.random()).repeat(rng.integers(1, 90, 8), 0).repeat(rng.integers(1, 90, 6), 1)
+    assert masks.from_json(masks.to_json(masks.encode(dense)), *dense.shape) == masks.encode(dense)

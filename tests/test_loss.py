@@ -89,7 +89,7 @@ def test_the_contour_branch_sends_no_gradient_into_the_language_model():
 def test_in_bf16_the_base_is_halved_what_trains_is_not_and_the_ratios_stay_near_one():
     policy = tiny(torch.bfloat16)
     assert {parameter.dtype for parameter in policy.tuned().values()} == {torch.float32}
-    assert policy.vlim.tower.dtype == policy.vlim.language.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert policy.vlim.tower.model.dtype == policy.vlim.language.get_input_embeddings().weight.dtype == torch.bfloat16
     grpo, tally = objective(policy), Tally()
     batch = scored(rollout_worker(policy=tiny(torch.bfloat16)), mixed_samples())
     found = gradients(policy, grpo.loss(grpo.prepare(1, batch, tally), tally))

@@ -13,9 +13,10 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import COMMAND, mixed_samples, needs_vllm, run
+from support import COMMAND, mixed_samples, needs_vllm, printed, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from contour_rl.data import masks
 from contour_rl.scripts.cli import main
 
 STEPS = 6
@@ -30,13 +31,8 @@ def rows(out):
 
 
 def weights(out):
-    return {name: tensor for path in (out / "final").glob("*.safetensors") for name, tensor in load_file(path).items()}
-
-
-def evaluate(capsys, *arguments):
-    capsys.readouterr()
-    assert main(["eval", *map(str, arguments), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
+    files = (out / "final").glob("*.safetensors")
+    return {f"{path.stem}.{name}": tensor for path in files for name, tensor in load_file(path).items()}
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +51,11 @@ def test_the_demo_leaves_a_whole_run_folder_and_its_next_command_works(demo, sce
     assert Image.open(out / "contours.png").width > 1000
     assert f"{summary['after']['giou']:.1f}" in done.stdout
 
-    assert summary["before"] == pytest.approx(evaluate(capsys, "tiny", scenes, "--split", "val"), abs=0.01)
-    assert summary["after"] == pytest.approx(evaluate(capsys, *shlex.split(done.stdout.splitlines()[-1])[3:]), abs=0.01)
-    assert evaluate(capsys, out / "best", scenes, "--split", "val", "--true-boxes")["box_prec50"] == 100
+    assert summary["before"] == pytest.approx(printed(capsys, "eval", "tiny", scenes, "--split", "val"), abs=0.01)
+    assert summary["after"] == pytest.approx(
+        printed(capsys, "eval", *shlex.split(done.stdout.splitlines()[-1])[3:]), abs=0.01
+    )
+    assert printed(capsys, "eval", out / "best", scenes, "--split", "val", "--true-boxes")["box_prec50"] == 100
 
 
 def test_a_changed_setting_is_refused_by_name_and_nothing_is_lost(demo, scenes, capsys):
@@ -124,17 +122,17 @@ def all_stages(data, split, folder, capsys):
     run("sft", "tiny", "stage=2", f"model={folder}/1/final", f"out={folder}/2", *common)
     run("train", "tiny", f"model={folder}/2/final", f"out={folder}/3", *common)
     first, second, third = (weights(folder / stage) for stage in "123")
-    moved = {name.split(".")[0] for name in second if not second[name].equal(third[name])}
-    assert moved == {"base_model", "vlim", "contour"}
-    assert all(first[name].equal(third[name]) for name in first if name.startswith(("vlim.tower", "vlim.language")))
-    return evaluate(capsys, folder / "3/final", data, "--split", split, "--true-boxes")
+    moved = {tuple(name.split(".")[:2]) for name in second if not second[name].equal(third[name])}
+    assert moved == {("adapter_model", "base_model"), ("heads", "projector"), ("heads", "contour")}
+    assert all(first[name].equal(third[name]) for name in first if name.startswith(("tower", "model")))
+    return printed(capsys, "eval", folder / "3/final", data, "--split", split, "--true-boxes")
 
 
 def test_all_stages_from_an_untrained_model_on_imported_photos_of_mixed_sizes(tmp_path, capsys):
     lines = []
     for number, sample in enumerate(mixed_samples()):
         (tmp_path / f"{number}.png").write_bytes(sample.photo.encoded)
-        found = [{"segmentation": {**mask, "counts": mask["counts"].decode()}} for mask in sample.masks]
+        found = [{"segmentation": masks.to_json(mask)} for mask in sample.masks]
         fields = {"expression": sample.expression, "split": "val" if number < 2 else "train", "instances": found}
         lines.append(json.dumps({"image": f"{number}.png", **fields}))
     (tmp_path / "mine.jsonl").write_text("\n".join(lines))

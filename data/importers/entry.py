@@ -1,51 +1,71 @@
-"""What every reader gives, and the checks that they share."""
+"""What every reader gives."""
 
 import hashlib
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags
 
 from contour_rl.data.errors import UserError
+from contour_rl.data.images import open_picture
 from contour_rl.data.sample import Photo, Target
 
-MAX_PIXELS = 80_000_000
-MAX_EXPRESSION = 1000
-"""Characters."""
-MAX_TARGETS = 1000
+MAX_TARGETS = 10_000
+COCO_NAME = re.compile(r"(COCO_[a-z]+201[45]_)?(\d{12})\.jpg")
+COCO_SIDE = 640
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PhotoFile:
     """A photo that has been checked, and whose bytes stay on disk until they are stored."""
 
-    id: str
-    """From the file's content, so that copies under several names are one photo."""
-    path: Path = field(compare=False)
+    path: Path
+    digest: str
+    """Of the file's content, so that copies under several names are one photo."""
     width: int
     height: int
-    oriented: bool
+    orientation: int
+    """The file's EXIF tag."""
+    oriented: bool = False
 
     @classmethod
-    def inspect(cls, path: Path, *, oriented: bool) -> "PhotoFile":
-        with open_picture(path) as (encoded, image):
-            (width, height), orientation = image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
-            image.draft(None, (1, 1))
+    def inspect(cls, path: Path) -> "PhotoFile":
+        """In the frame of the stored pixels."""
+        with open_picture(path) as image:
+            size = image.size
+            image.draft("L", (1, 1))
             image.load()  # Only decoding finds a truncated file. The draft makes it quick.
-        oriented = oriented and orientation in range(2, 9)
-        if oriented and orientation >= 5:
-            width, height = height, width
-        return cls(hashlib.sha256(encoded).hexdigest()[:24] + "-exif" * oriented, path, width, height, oriented)
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # Loading a TIFF has applied its own.
+            return cls(path, hashlib.sha256(path.read_bytes()).hexdigest()[:24], *size, orientation)
+
+    @property
+    def id(self) -> str:
+        return self.digest + "-exif" * self.oriented
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    @property
+    def coco_id(self) -> str | None:
+        """COCO's releases share photos under other names, and mirrors save them again with other bytes."""
+        match = COCO_NAME.fullmatch(self.path.name)
+        return f"coco/{int(match[2])}" if match and (match[1] or max(self.size) <= COCO_SIDE) else None
+
+    def displayed(self) -> "PhotoFile":
+        """In the frame that a viewer shows."""
+        if self.orientation not in range(2, 9):
+            return self
+        width, height = self.size if self.orientation < 5 else self.size[::-1]
+        return replace(self, width=width, height=height, oriented=True)
 
     def read(self) -> Photo:
-        return Photo(self.id, self.path.read_bytes(), self.width, self.height, self.oriented)
+        return Photo(self.id, self.path.read_bytes(), *self.size, self.oriented, self.coco_id or self.digest)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """A sample, but for its photo's bytes."""
 
@@ -55,37 +75,8 @@ class Entry:
     split: str
     targets: tuple[Target, ...]
     extra: dict[str, Any] = field(default_factory=dict)
+    crowds: int = 0
 
-
-def clean_expression(text: str) -> str:
-    if len(text) > MAX_EXPRESSION:
-        raise UserError(f"the expression has {len(text):,} characters, and the limit is {MAX_EXPRESSION:,}")
-    if not text.strip():
-        raise UserError("the expression is empty")
-    return " ".join(text.split())
-
-
-@contextmanager
-def open_picture(path: Path) -> Iterator[tuple[bytes, Image.Image]]:
-    """A failure to decode it, in the block too, becomes a message that names the file."""
-    try:
-        encoded = path.read_bytes()
-        image = Image.open(io.BytesIO(encoded))
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield encoded, image
-    except Image.DecompressionBombError:
-        raise UserError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise UserError(f"{path} is not a picture in a format that Pillow reads") from None
-    except (OSError, SyntaxError) as error:
-        raise UserError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}") from None
-
-
-@contextmanager
-def at(place: str) -> Iterator[None]:
-    """Say which file and record an error in the block is about."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
+    def __post_init__(self) -> None:
+        if len(self.targets) > MAX_TARGETS:
+            raise UserError(f"it has {len(self.targets):,} instances, and the limit is {MAX_TARGETS:,}")

@@ -1,17 +1,18 @@
 """Our own JSONL: one expression a line, with paths relative to the file."""
 
 import difflib
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.importers import targets
-from contour_rl.data.importers.entry import MAX_TARGETS, Entry, PhotoFile, at, clean_expression
-from contour_rl.data.sample import Target
+from contour_rl.data.importers.entry import MAX_TARGETS, Entry, PhotoFile
+from contour_rl.data.jsonlines import validated
+from contour_rl.data.sample import Target, clean_expression
 
 OBJECT_WORDS = {
     *("segmentation", "segmentations", "mask", "masks", "polygon", "polygons"),
@@ -37,45 +38,26 @@ class Line(BaseModel):
     instances: list[Instance] | None = Field(default=None, max_length=MAX_TARGETS)
 
 
-def read_jsonl(path: Path, images: Path | None, id_prefix: str = "") -> Iterator[Entry]:
-    """A line with no id gets `id_prefix` and its number."""
-    inspect = cache(partial(PhotoFile.inspect, oriented=True))
-    for number, text in _lines(path):
-        with at(f"{path}, line {number}"):
-            line = _parse(text)
-            photo = inspect((images or path.parent) / _portable(line.image))
-            found = tuple(_target(instance, photo, path.parent) for instance in line.instances or ())
-            expression, split = clean_expression(line.expression), (line.split or "").strip()
-        split = "train" if split.lower() in ("", "train") else split
-        yield Entry(line.id or f"{id_prefix}{number}", photo, expression, split, found, line.model_extra or {})
+def read_line(fields: dict[str, Any], default_id: str, folder: Path, find: Callable[[str], PhotoFile]) -> Entry:
+    line = validated(Line, fields)
+    _refuse_misspellings(frozenset(fields))
+    expression, photo = clean_expression(line.expression), find(line.image).displayed()
+    found = tuple(_target(instance, photo, folder) for instance in line.instances or ())
+    own_set, slash, split = (line.split or "").strip().rpartition("/")
+    split = own_set + slash + ("train" if split.lower() in ("", "train") else split)
+    return Entry(line.id or default_id, photo, expression, split, found, line.model_extra or {})
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from ((number, text) for number, text in enumerate(file, start=1) if text.strip())
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-
-
-def _parse(text: str) -> Line:
-    try:
-        line = Line.model_validate_json(text)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if not first["loc"]:
-            reason = first["msg"].replace("at line 1 column", "at column")
-            raise UserError(f"each line must be one whole JSON object ({reason})") from None
-        raise UserError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    # A misspelt key must not turn an object into a no-target sample, or an evaluation sample into a training one.
-    for key in line.model_extra or {}:
-        if "instances" not in line.model_fields_set and key.lower() in OBJECT_WORDS:
+@lru_cache
+def _refuse_misspellings(keys: frozenset[str]) -> None:
+    """A misspelt key must not turn an object into a no-target sample, or an evaluation sample into a training one."""
+    for key in sorted(keys - Line.model_fields.keys()):
+        if "instances" not in keys and key.lower() in OBJECT_WORDS:
             raise UserError(
                 f'it has {key} but no instances: list objects as "instances": [{{"mask": ...}}], or give []'
             )
-        for meant in difflib.get_close_matches(key.lower(), {"instances", "split"} - line.model_fields_set, cutoff=0.8):
+        for meant in difflib.get_close_matches(key.lower(), {"instances", "split"} - keys, cutoff=0.8):
             raise UserError(f"unknown key {key}: did you mean {meant}? If not, give both")
-    return line
 
 
 def _target(instance: Instance, photo: PhotoFile, folder: Path) -> Target:
@@ -84,11 +66,7 @@ def _target(instance: Instance, photo: PhotoFile, folder: Path) -> Target:
     if instance.segmentation is not None:
         return targets.from_segmentation(instance.segmentation, photo)
     if instance.mask is not None:
-        return targets.from_picture(folder / _portable(instance.mask), photo)
+        return targets.from_picture(folder / instance.mask.replace("\\", "/"), photo)
     if instance.box is not None:
         return targets.from_box(instance.box, photo)
     raise UserError("an instance needs a segmentation, a mask or a box")
-
-
-def _portable(path: str) -> str:
-    return path.replace("\\", "/")

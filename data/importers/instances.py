@@ -1,0 +1,98 @@
+"""A COCO instances file, as the source of photos and objects for the readers that build on it."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from contour_rl.data.errors import UserError
+from contour_rl.data.importers import targets
+from contour_rl.data.importers.entry import PhotoFile
+from contour_rl.data.importers.job import Job
+from contour_rl.data.sample import Target
+
+SPECK_AREA = 10
+"""COCO itself has objects that cover no pixel. One whose stated area is under this is no fault of the file."""
+
+
+def compact_polygons(fields: dict[str, Any]) -> dict[str, Any]:
+    """A hook for the JSON parser. As Python's lists of floats, COCO's polygons would take four times the memory."""
+    if isinstance(polygons := fields.get("segmentation"), list):
+        with suppress(TypeError, ValueError):  # The fault is reported with its record.
+            fields["segmentation"] = [np.array(polygon, dtype=float) for polygon in polygons]
+    return fields
+
+
+def release_of(image: dict[str, Any]) -> str:
+    """Such as `val2017`, for an image record that COCO published."""
+    url = str(image.get("coco_url") or "")
+    return PurePosixPath(url).parent.name if "cocodataset.org" in url or "mscoco.org" in url else ""
+
+
+class Instances:
+    def __init__(self, job: Job, path: Path, document: Any) -> None:
+        self._job, self.path = job, path
+        self.images = self._by_id(document, "images")
+        self.annotations = self._by_id(document, "annotations")
+
+    def find_photos(self, image_ids: Iterable[Any], usual: Sequence[Path], subfolder: str) -> None:
+        """Start checking the photos that will be asked for."""
+        self._files = {
+            key: self._job.photo(str(image.get("file_name")), usual, release_of(image) or subfolder)
+            for key in dict.fromkeys(image_ids)
+            if (image := self.images.get(key))
+        }
+
+    def is_in_displayed_frame(self) -> bool:
+        """COCO's coordinates refer to the stored pixels. Some tools apply EXIF, which shows in the sizes they give."""
+        photos = ((file.result(), self.images[key]) for key, file in self._files.items() if not file.exception())
+        return any(photo.size != photo.displayed().size == _size(image) for photo, image in photos)
+
+    def photo(self, image_id: Any, *, displayed: bool = False) -> PhotoFile:
+        if image_id not in self.images:
+            raise UserError(f"{self.path.name} has no image {image_id}")
+        photo, stated = self._files[image_id].result(), _size(self.images[image_id])
+        photo = photo.displayed() if displayed else photo
+        if photo.size != stated:
+            sizes = f"{photo.width}x{photo.height}, and {self.path.name} says {stated[0]}x{stated[1]}"
+            raise UserError(f"{photo.path} is {sizes}")
+        return photo
+
+    def annotation(self, annotation_id: Any) -> dict[str, Any]:
+        if annotation_id not in self.annotations:
+            raise UserError(f"{self.path.name} has no annotation {annotation_id}")
+        return self.annotations[annotation_id]
+
+    def targets(self, annotations: Iterable[dict[str, Any]], photo: PhotoFile) -> tuple[Target, ...]:
+        found = []
+        for annotation in annotations:
+            try:
+                found.append(_target(annotation, photo))
+            except UserError as error:
+                if not (isinstance(error, targets.NoPixel) and annotation.get("area", SPECK_AREA) < SPECK_AREA):
+                    raise UserError(f"annotation {annotation['id']}: {error}") from None
+                self._job.skip("instances too small to cover a pixel", f"{self.path}, annotation {annotation['id']}")
+        return tuple(found)
+
+    def _by_id(self, document: Any, key: str) -> dict[Any, dict[str, Any]]:
+        records: dict[Any, dict[str, Any]] = {}
+        try:
+            for record in document[key]:
+                if records.setdefault(record["id"], record) is not record:
+                    raise UserError(f"{self.path}: two of its {key} have the id {record['id']}")
+        except (KeyError, TypeError):
+            raise UserError(f"{self.path} must have a list of {key}, each with an id") from None
+        return records
+
+
+def _size(image: dict[str, Any]) -> tuple[Any, Any]:
+    return image.get("width"), image.get("height")
+
+
+def _target(annotation: dict[str, Any], photo: PhotoFile) -> Target:
+    if annotation.get("segmentation"):
+        return targets.from_segmentation(annotation["segmentation"], photo)
+    x, y, width, height = annotation["bbox"]
+    return targets.from_box((x, y, x + width, y + height), photo)

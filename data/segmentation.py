@@ -1,0 +1,68 @@
+"""What a user gets back for one expression about one photo."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from contour_rl.data import masks
+from contour_rl.data.answers import MAX_BOXES
+from contour_rl.data.masks import Rle
+from contour_rl.data.records import Prediction
+
+AT_LIMIT = f"an answer holds at most {MAX_BOXES} objects, so there may be more"
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """Coordinates are (x, y) pixels of the photo as it is displayed. With no target there are no instances."""
+
+    expression: str
+    size: tuple[int, int]
+    """The photo's width and height."""
+    boxes: np.ndarray
+    """[instances, 4]: x1, y1, x2, y2."""
+    rles: list[Rle] = field(repr=False)
+    """Each instance's mask, as pycocotools takes it."""
+    steps: list[np.ndarray] = field(repr=False)
+    """Each contour from the ellipse on, [1 + steps, vertices, 2]."""
+
+    @classmethod
+    def of(cls, expression: str, size: tuple[int, int], prediction: Prediction) -> "Segmentation":
+        steps = [path * size for path in prediction.paths]
+        return cls(expression, size, prediction.boxes * np.tile(size, 2), prediction.masks, steps)
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    @property
+    def at_limit(self) -> bool:
+        """Whether the answer is full, so that the photo may hold more of these objects."""
+        return len(self) == MAX_BOXES
+
+    @property
+    def polygons(self) -> list[np.ndarray]:
+        """Each instance's final contour, [vertices, 2]."""
+        return [path[-1] for path in self.steps]
+
+    @property
+    def masks(self) -> np.ndarray:
+        """[instances, height, width], boolean."""
+        return np.array([masks.decode(rle) for rle in self.rles], bool).reshape(-1, *self.size[::-1])
+
+    @property
+    def mask(self) -> np.ndarray:
+        """The union of the masks, [height, width]."""
+        return masks.decode(masks.union(self.rles, *self.size[::-1]))
+
+    def to_json(self) -> dict[str, Any]:
+        """Polygons and masks are in COCO's forms."""
+        return {
+            "expression": self.expression,
+            "width": self.size[0],
+            "height": self.size[1],
+            "boxes": self.boxes.round(2).tolist(),
+            "polygons": [polygon.ravel().round(2).tolist() for polygon in self.polygons],
+            "masks": list(map(masks.to_json, self.rles)),
+            "at_limit": self.at_limit,
+        }

@@ -1,0 +1,57 @@
+# DINOv2-small and SmolLM2-135M-Instruct, both under Apache-2.0: pretrained weights that train on a CPU.
+stage1:
+  out: runs/small-stage1
+  model: &assembled facebook/dinov2-small+HuggingFaceTB/SmolLM2-135M-Instruct
+  steps: 1000
+  expressions_per_step: 16
+  eval_expressions: 200
+  architecture: &sizes
+    max_patches: 256
+    lora_rank: 16
+    lora_alpha: 32
+    contour:
+      vertex_spacing: 12
+      min_vertices: 48
+      max_vertices: 64
+      step_bound: 0.2
+      max_canvas: 256
+      stem: [16]
+      channels: 32
+      roi_side: 5
+      layers: 3
+      width: 96
+      heads: 4
+      feed_forward: 256
+      router_width: 32
+  learner:
+    vlim_rate: 5e-4
+    warmup_steps: 20
+stage2:
+  out: runs/small-stage2
+  model: *assembled
+  steps: 1000
+  expressions_per_step: 16
+  eval_expressions: 200
+  architecture: *sizes
+  sft:
+    vlim_steps: 125
+    jitter_steps: 500
+    region_grid: 32
+  learner:
+    vlim_rate: 1e-4
+    contour_rate: 1e-3
+    warmup_steps: 20
+train:
+  out: runs/small-train
+  model: *assembled  # Give stage II's result: this has no contour head.
+  steps: 300
+  groups_per_step: 8
+  eval_every: 100
+  eval_expressions: 200
+  rollout:
+    action_noise: 0.02  # This model's steps are four times the paper's, and the noise grows with them.
+    vllm_cache_gb: 0.5
+  learner:
+    vlim_rate: 1e-5
+    contour_rate: 1e-4
+    warmup_steps: 10
