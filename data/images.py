@@ -7,13 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from contour_rl.data.errors import UserError
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 """Pillow knows more, and hands some of those to other programs."""
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
@@ -43,7 +52,7 @@ def read_photo(source: str | os.PathLike[str] | Image.Image | np.ndarray) -> Ima
         source = Image.fromarray(source)
     if not 0 < source.width * source.height <= MAX_PIXELS:
         raise UserError(f"the photo is {source.width}x{source.height}, and the limit is {MAX_PIXELS:,} pixels")
-    return to_rgb(ImageOps.exif_transpose(source))
+    return to_rgb(upright(source))
 
 
 def photos_in(folder: Path) -> list[Path]:
@@ -53,6 +62,23 @@ def photos_in(folder: Path) -> list[Path]:
     if not paths:
         raise UserError(f"{folder} holds no photos")
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(20), path.name), path))
+
+
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF tag, from 1 to 8."""
+    image.load()  # Loading a TIFF applies its own, and a PNG's may come last.
+    tag = image.getexif().get(ExifTags.Base.Orientation)
+    return tag if tag in TURNS else 1
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function writes the other tags again, and fails on any that a camera got wrong."""
+    orientation = orientation_of(image)
+    if orientation == 1:
+        return image
+    turned = image.transpose(TURNS[orientation])
+    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}  # Never turned twice.
+    return turned
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

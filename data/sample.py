@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.images import to_rgb
+from contour_rl.data.images import to_rgb, upright
 from contour_rl.data.masks import Rle
 
 MAX_EXPRESSION = 1000
@@ -32,7 +32,7 @@ class Photo:
     def decode(self) -> Image.Image:
         """RGB pixels in the annotations' frame."""
         image = Image.open(io.BytesIO(self.encoded))
-        return to_rgb(ImageOps.exif_transpose(image) if self.oriented else image)
+        return to_rgb(upright(image) if self.oriented else image)
 
 
 @dataclass(frozen=True, slots=True)

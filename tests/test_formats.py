@@ -13,6 +13,7 @@ from support import write_json
 
 from contour_rl.data import masks
 from contour_rl.data.holdout import partition
+from contour_rl.data.importers.naming import split_of
 from contour_rl.data.sampler import Sampler
 from contour_rl.data.store import Dataset
 from contour_rl.scripts.cli import main
@@ -293,3 +294,54 @@ def test_real_photos_that_leak_are_dropped(real_data, load):
     parts = partition(load.dataset, None, 100, need_masks=True)
     assert parts.dropped == {f"on {photos} photos that are also in an evaluation split": expressions}
     assert not {s.photo.origin for s in load.dataset.load(parts.train)} & {f"coco/{number}" for number in measured}
+
+
+@pytest.mark.parametrize(
+    ("path", "split"),
+    [
+        ("cups_val/annotations/instances_default.json", "cups_val/val"),
+        ("cups/test_set/instances_default.json", "cups/test"),
+        ("KitchenTest/a.json", "KitchenTest/test"),
+        ("cups/instances_testA.json", "cups/test"),
+        ("cups/instances_valset.json", "cups/val"),
+        ("cups/evaluation images/a.json", "cups/val"),
+        ("cups_val/instances_Train.json", "cups_val/train"),
+        ("test_project/instances_interval.json", "test_project/train"),
+        ("cups/instances_trainval.json", "cups/train"),
+        ("2024/annotations/a.json", "2024/train"),
+    ],
+)
+def test_a_split_is_known_by_its_names(path, split):
+    assert split_of(Path("/", path).parent, Path(path).stem) == split
+
+
+def test_what_a_folder_import_passes_over_is_said_and_a_split_can_be_given(tmp_path, load):
+    root = write_coco(tmp_path / "task", OBJECTS[:1])
+    write_json(root / "annotations/val.json", {})
+    load(root, "--unlabelled", "skip", "--split", "test")
+    assert "must be named to be read: 1, first at" in load.said
+    assert load.dataset.splits == ["task/test"]
+    assert "unpack it first" in load(write_json(tmp_path / "task.zip", {}))
+
+
+def test_paths_from_the_labellers_machine_and_cocos_old_addresses(tmp_path, load):
+    photo(tmp_path / "pictures/train2014/a.jpg")
+    content = instances(["../../label-studio/media/upload/1/a.jpg"], OBJECTS[:1])
+    assert (
+        len(load(write_json(tmp_path / "cups/result.json", content), "--images", tmp_path / "pictures/train2014")) == 1
+    )
+    content = instances(["a.jpg"], OBJECTS[:1], "http://mscoco.org/images/1")
+    assert (
+        len(load(write_json(tmp_path / "cups/instances_train2014.json", content), "--images", tmp_path / "pictures"))
+        == 1
+    )
+
+
+def test_an_upside_down_photo_in_a_tools_export_needs_its_frame_named(tmp_path, load):
+    exif = Image.Exif()
+    exif[274] = 3
+    photo(tmp_path / "a.jpg", exif=exif)
+    file = write_json(tmp_path / "a.json", instances(["a.jpg"], OBJECTS[:1]))
+    assert "a.jpg has an EXIF orientation: give --frame" in load(file)
+    stored, displayed = (next(iter(load(file, "--frame", frame).values())).photo for frame in ("stored", "displayed"))
+    assert stored.decode().rotate(180).tobytes() == displayed.decode().tobytes()

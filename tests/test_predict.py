@@ -1,6 +1,7 @@
 """`predict` and `Segmenter`, on photos as people save them."""
 
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -190,3 +191,11 @@ def test_each_format_takes_a_rotated_photo_in_its_own_frame(tmp_path, form):
     (sample,) = Dataset(tmp_path / "data").load([0])
     assert is_aligned(sample, frame)
     assert sample.masks[0]["size"] == [frame.height, frame.width]
+
+
+def test_a_tag_that_the_camera_got_wrong_does_no_harm(tmp_path):
+    turn, resolution = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turn + resolution + bytes(4)
+    PHOTO.rotate(90, expand=True).save(tmp_path / "a.jpg", exif=exif, quality=100, subsampling=0)
+    assert is_aligned(import_one(tmp_path, "a.jpg"))
+    assert read_photo(read_photo(tmp_path / "a.jpg")).size == PHOTO.size

@@ -8,7 +8,7 @@ from typing import Any
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.importers.entry import Entry
-from contour_rl.data.importers.instances import Instances, release_of
+from contour_rl.data.importers.instances import Instances, is_published
 from contour_rl.data.importers.job import Job
 from contour_rl.data.importers.naming import split_of
 from contour_rl.data.sample import clean_expression
@@ -19,11 +19,11 @@ PRESENT_PER_ABSENT = 3
 
 
 def read_coco(job: Job, path: Path, document: dict[str, Any]) -> Iterator[Entry]:
-    instances, split = Instances(job, path, document), split_of(path.parent, path.stem)
+    instances, split = Instances(job, path, document), split_of(path.parent, path.stem, job.choices.split)
     by_image = _by_image_and_name(instances, document.get("categories"))
     # A category that is never used may be a heading, as in Roboflow's exports.
     names = sorted({name for by_name in by_image.values() for name in by_name})
-    published = all(map(release_of, instances.images.values()))
+    published = all(map(is_published, instances.images.values()))
     crowds_are_objects = not published and _crowds_are_objects(job, instances)
     kept = [key for key in instances.images if key in by_image or published or job.keeps_unlabelled(_place(path, key))]
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags
-
 from contour_rl.data.errors import UserError
-from contour_rl.data.images import open_picture
+from contour_rl.data.images import open_picture, orientation_of
 from contour_rl.data.sample import Photo, Target
 
 MAX_TARGETS = 10_000
@@ -37,8 +35,7 @@ class PhotoFile:
             size = image.size
             image.draft("L", (1, 1))
             image.load()  # Only decoding finds a truncated file. The draft makes it quick.
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # Loading a TIFF has applied its own.
-            return cls(path, hashlib.sha256(path.read_bytes()).hexdigest()[:24], *size, orientation)
+            return cls(path, hashlib.sha256(path.read_bytes()).hexdigest()[:24], *size, orientation_of(image))
 
     @property
     def id(self) -> str:
@@ -56,7 +53,7 @@ class PhotoFile:
 
     def displayed(self) -> "PhotoFile":
         """In the frame that a viewer shows."""
-        if self.orientation not in range(2, 9):
+        if self.orientation == 1:
             return self
         width, height = self.size if self.orientation < 5 else self.size[::-1]
         return replace(self, width=width, height=height, oriented=True)

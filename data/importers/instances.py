@@ -1,8 +1,9 @@
 """A COCO instances file, as the source of photos and objects for the readers that build on it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,14 @@ def compact_polygons(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def is_published(image: dict[str, Any]) -> bool:
+    """Whether an image record is COCO's own."""
+    return re.search(r"(cocodataset|mscoco)\.org", str(image.get("coco_url"))) is not None
+
+
 def release_of(image: dict[str, Any]) -> str:
-    """Such as `val2017`, for an image record that COCO published."""
-    url = str(image.get("coco_url") or "")
-    return PurePosixPath(url).parent.name if "cocodataset.org" in url or "mscoco.org" in url else ""
+    """Such as `val2017`, where the record says so."""
+    return match[1] if (match := re.search(r"/([a-z]+201[457])/", str(image.get("coco_url")))) else ""
 
 
 class Instances:
@@ -46,9 +51,17 @@ class Instances:
         }
 
     def is_in_displayed_frame(self) -> bool:
-        """COCO's coordinates refer to the stored pixels. Some tools apply EXIF, which shows in the sizes they give."""
-        photos = ((file.result(), self.images[key]) for key, file in self._files.items() if not file.exception())
-        return any(photo.size != photo.displayed().size == _size(image) for photo, image in photos)
+        """COCO's coordinates refer to the stored pixels. Some tools apply EXIF, which may show in the sizes given."""
+        photos = [(file.result(), self.images[key]) for key, file in self._files.items() if not file.exception()]
+        turned = [(photo, _size(image)) for photo, image in photos if photo.displayed().oriented]
+        if self._job.choices.frame or not turned:
+            return self._job.choices.frame == "displayed"
+        if evidence := [stated != photo.size for photo, stated in turned if photo.size != photo.displayed().size]:
+            return any(evidence)
+        raise UserError(
+            f"{self.path}: {turned[0][0].path} has an EXIF orientation: give --frame displayed if it was labelled "
+            "as a viewer shows it, or --frame stored if as its pixels are stored"
+        )
 
     def photo(self, image_id: Any, *, displayed: bool = False) -> PhotoFile:
         if image_id not in self.images:

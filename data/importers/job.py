@@ -1,7 +1,7 @@
 """What the readers of one import share: the user's choices, the photos found so far, and what was skipped."""
 
 import os
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from unicodedata import normalize
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.importers.entry import PhotoFile
@@ -21,6 +22,10 @@ class Choices:
     """What `iscrowd` means in a labelling tool's export."""
     unlabelled: Literal["skip", "empty"] | None = None
     """What a photo with no labels means there."""
+    frame: Literal["stored", "displayed"] | None = None
+    """What coordinates refer to there, on a photo with an EXIF orientation."""
+    split: str | None = None
+    """For files that state none."""
     skip_bad: bool = False
 
 
@@ -68,13 +73,18 @@ class Job:
         return self.choices.unlabelled == "empty"
 
     def photo(self, name: str, usual: Sequence[Path], subfolder: str = "") -> Future[PhotoFile]:
-        """Start checking a photo that is in one of the `usual` folders, or in `--images` or its `subfolder`."""
+        """Start checking a photo that is in one of the `usual` folders, or in `--images` or its `subfolder`.
+
+        A path that is absolute or leads upwards may be from the labeller's machine.
+        If it leads nowhere, its last part is tried.
+        """
         given = [folder / below for folder in self.choices.images for below in (subfolder, "")]
         # Among several sources, --images is for those whose photos are not where they belong.
         folders = [*given, *usual] if len(self.sources) == 1 else [*usual, *given]
         name = name.replace("\\", "/")
-        spellings = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
-        paths = (folder / spelling for folder in folders for spelling in spellings)
+        names = [name, name.rpartition("/")[2]] if re.match(r"/|\.\./|\w:/", name) else [name]
+        spellings = (s for n in names for s in dict.fromkeys([n, *(normalize(form, n) for form in ("NFC", "NFD"))]))
+        paths = (folder / spelling for spelling in spellings for folder in folders)
         if (path := next(filter(os.path.isfile, paths), None)) is None:
             missing: Future[PhotoFile] = Future()
             missing.set_exception(UserError(f"there is no {folders[0] / name}: if it is elsewhere, give --images DIR"))

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,21 +47,20 @@ def is_labelme(document: Any) -> bool:
 
 def read_labelme(job: Job, paths: Sequence[Path], root: Path) -> Iterator[Entry]:
     """The files below `root` are one set. Labels are free text, so one that a photo lacks says nothing of it."""
-    own_set, _, own_split = split_of(root).rpartition("/")
+    own_set, _, own_split = split_of(root, given=job.choices.split).rpartition("/")
     labels: set[str] = set()
     blank: list[tuple[Path, PhotoFile]] = []
 
     def entry(path: Path, photo: PhotoFile, label: str, found: Sequence[Target]) -> Entry:
         below = path.relative_to(root)
-        name = f"{own_set}/{split_in(str(below.parent)) or own_split}"
+        name = f"{own_set}/{job.choices.split or split_in(str(below.parent)) or own_split}"
         return Entry(f"{name}/{below.with_suffix('').as_posix()}/{label}", photo, label, name, tuple(found))
 
     for path in paths:
-        document = read_json(path)
-        if not is_labelme(document):
-            job.skip("JSON files that are not LabelMe's", str(path))
-            continue
         with job.record(str(path)):
+            if not is_labelme(document := read_json(path)):
+                job.skip("JSON files that are not LabelMe's", str(path))
+                continue
             sheet = validated(Sheet, document)
             photo = _photo(job, path, sheet)
             if not sheet.shapes:
@@ -75,10 +74,7 @@ def read_labelme(job: Job, paths: Sequence[Path], root: Path) -> Iterator[Entry]
 
 
 def _photo(job: Job, path: Path, sheet: Sheet) -> PhotoFile:
-    """`imagePath` is from the labeller's machine, so the photo may have only its name left."""
-    file = job.photo(sheet.imagePath, [path.parent])
-    file = job.photo(PureWindowsPath(sheet.imagePath).name, [path.parent]) if file.exception() else file
-    photo = file.result().displayed()
+    photo = job.photo(sheet.imagePath, [path.parent]).result().displayed()
     if sheet.imageWidth and (sheet.imageWidth, sheet.imageHeight) != photo.size:
         stated = f"{sheet.imageWidth}x{sheet.imageHeight}"
         raise UserError(f"{photo.path} is {photo.width}x{photo.height}, and it was labelled at {stated}")

@@ -3,24 +3,38 @@
 import re
 from pathlib import Path
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "valid", "validation", "minival", "dev", "eval"), "val"
-)
-CONTAINERS = ("annotations", "labels", "images")
+SPLIT_WORDS = {
+    "train": r"train(ing)?",
+    "val": r"(mini)?val(id|idation)?|dev|eval(uation)?",
+    "test": r"test(ing|dev|a|b)?|(hold|held)out",
+}
+FILLERS = {"", "a", "b", "set", "split", "data", "annotations", "labels", "images", "photos"}
+"""Words that say nothing of which set a folder holds."""
 
 
 def split_in(name: str) -> str | None:
     """The one split that a name such as `instances_val2017` speaks of."""
-    found = {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
+    found = set(filter(None, map(_split, _words(name))))
     return found.pop() if len(found) == 1 else None
 
 
-def split_of(folder: Path, stem: str = "") -> str:
-    """`<set>/<split>`. The set is the nearest folder that is not named after a split or after what it holds."""
-    split = split_in(stem)
+def split_of(folder: Path, stem: str = "", given: str | None = None) -> str:
+    """`<set>/<split>`. The set is the nearest folder whose name says more than a split.
+
+    Unless the split is `given`, it is the nearest that the file's `stem` names, or that a folder's name ends in.
+    """
+    split = given or split_in(stem)
     for name in reversed(folder.resolve().parts[1:]):
-        word = name.lower().rstrip("0123456789")
-        if word not in SPLITS and word not in CONTAINERS:
+        words = [word for word in _words(name) if word not in FILLERS]
+        split = split or (_split(words[-1]) if words else None)
+        if not all(map(_split, words)) or not re.search("[a-zA-Z]{3}", name):
             return f"{name}/{split or 'train'}"
-        split = split or SPLITS.get(word)
     return split or "train"
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _split(word: str) -> str | None:
+    return next((split for split, words in SPLIT_WORDS.items() if re.fullmatch(f"({words})(set)?", word)), None)

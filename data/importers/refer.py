@@ -38,8 +38,7 @@ def read_refer(job: Job, path: Path) -> Iterator[Entry]:
         raise UserError(f"{path} must hold a list of refs, each with an image_id")
     file = path.with_name("instances.json")
     instances = Instances(job, file, read_json(file, compact_polygons))
-    release = release_of(next(iter(instances.images.values()), {}))
-    release = release if release.endswith(("2014", "2017")) else "train2014"
+    release = release_of(next(iter(instances.images.values()), {})) or "train2014"
     usual = [folder.parent / place / release for place in PHOTO_FOLDERS]
     instances.find_photos((ref["image_id"] for ref in refs), [*filter(Path.is_dir, usual)] or usual[:1], release)
 

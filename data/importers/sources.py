@@ -17,12 +17,13 @@ from contour_rl.data.importers.instances import compact_polygons
 from contour_rl.data.importers.job import Job
 from contour_rl.data.importers.jsonl import read_line
 from contour_rl.data.importers.labelme import is_labelme, read_labelme
-from contour_rl.data.importers.naming import split_in
+from contour_rl.data.importers.naming import split_of
 from contour_rl.data.importers.refer import GREFS, find_refs, read_refer
 from contour_rl.data.jsonlines import parse_record, record_texts
 from contour_rl.data.sample import Sample
 
 FILES_IN_A_FOLDER = ("instances*.json", "annotations/instances*.json", "*.coco.json", "*/*.coco.json", "*.jsonl")
+ANNOTATIONS = [f"{below}*.{suffix}" for below in ("", "*/", "*/*/") for suffix in ("json", "jsonl")]
 
 
 def read_sources(job: Job) -> Iterator[Entry]:
@@ -57,16 +58,22 @@ def to_samples(entries: list[Entry]) -> list[Sample]:
 
 
 def _read_folder(job: Job, folder: Path) -> Iterator[Entry]:
-    if refs := find_refs(folder):
-        return chain.from_iterable(read_refer(job, path) for path in refs)
-    if files := _visible(folder, chain.from_iterable(map(folder.glob, FILES_IN_A_FOLDER))):
-        return chain.from_iterable(_read_file(job, path, len(files) * len(job.sources) > 1) for path in files)
-    files = _visible(folder, folder.rglob("*.json"))
-    if any(is_labelme(read_json(path)) for path in files):
-        return read_labelme(job, files, folder)
-    if len(files) == 1:
-        return _read_file(job, files[0], len(job.sources) > 1)
-    raise UserError(f"{folder} is not in the refer, COCO or LabelMe layout: name its annotation files")
+    refs, others = find_refs(folder), _visible(folder, chain.from_iterable(map(folder.glob, ANNOTATIONS)))
+    files = refs or _visible(folder, chain.from_iterable(map(folder.glob, FILES_IN_A_FOLDER)))
+    if not files and any(map(_is_labelme_file, sheets := _visible(folder, folder.rglob("*.json")))):
+        return read_labelme(job, sheets, folder)
+    if not (files := files or others[: len(others) == 1]):
+        raise UserError(f"{folder} is not in the refer, COCO or LabelMe layout: name its annotation files")
+    for path in others:
+        if path not in files and path.parent not in [file.parent for file in refs]:
+            job.skip("files that may be annotations, and must be named to be read", str(path))
+    return chain.from_iterable(_read_file(job, path, len(files) * len(job.sources) > 1) for path in files)
+
+
+def _is_labelme_file(path: Path) -> bool:
+    with suppress(UserError):
+        return is_labelme(read_json(path))
+    return False
 
 
 def _visible(folder: Path, paths: Iterable[Path]) -> list[Path]:
@@ -75,6 +82,10 @@ def _visible(folder: Path, paths: Iterable[Path]) -> list[Path]:
 
 
 def _read_file(job: Job, path: Path, several: bool) -> Iterator[Entry]:
+    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z"):
+        raise UserError(f"{path} is an archive: unpack it first")
+    if path.suffix.lower() in (".xlsx", ".ods", ".docx", ".rtf"):
+        raise UserError(f"{path} is an office document: save it as plain text")
     if path.suffix == ".p" or path.name == GREFS:
         return read_refer(job, path)
     document = _document(path) if path.suffix.lower() == ".json" else None
@@ -103,12 +114,11 @@ def _read_records(job: Job, path: Path, several: bool) -> Iterator[Entry]:
     def find(name: str) -> PhotoFile:
         return job.photo(name, [path.parent]).result()
 
+    split = split_of(path.parent, path.stem, job.choices.split).rpartition("/")[2]
     for number, place, text in record_texts(path):
         with job.record(place):
             fields, id_ = parse_record(text), f"{path}:{number}" if several else str(number)
             if "conversations" in fields and "expression" not in fields:
-                yield from read_conversation(
-                    job, fields, place, id_, f"{path.stem}/{split_in(path.stem) or 'train'}", find
-                )
+                yield from read_conversation(job, fields, place, id_, f"{path.stem}/{split}", find)
             else:
-                yield read_line(fields, id_, path.parent, find)
+                yield read_line({"split": job.choices.split} | fields, id_, path.parent, find)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
 
 from contour_rl.data import masks
 from contour_rl.data.errors import UserError
-from contour_rl.data.images import open_picture
+from contour_rl.data.images import open_picture, upright
 from contour_rl.data.importers.entry import PhotoFile
 from contour_rl.data.masks import Rle
 from contour_rl.data.sample import Target
@@ -45,7 +44,7 @@ def from_picture(path: Path, photo: PhotoFile) -> Target:
     with open_picture(path) as stored:
         if stored.format == "JPEG":
             raise UserError(f"{path} is a JPEG, whose noise would count as object: save masks as PNG")
-        image = ImageOps.exif_transpose(stored)
+        image = upright(stored)
         if image.size != (photo.width, photo.height):
             raise UserError(f"{path} is {image.width}x{image.height}, and its photo is {photo.width}x{photo.height}")
         if len(image.getbands()) == 1 and not image.has_transparency_data:
