@@ -3,8 +3,18 @@
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from contour_rl.data.s3 import Place, place
 from contour_rl.data.settings import Settings
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
 from contour_rl.policy.config import Architecture
@@ -12,27 +22,37 @@ from contour_rl.reward.config import ScoringConfig
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.sft.config import SftConfig
 
+Location = Annotated[Place, PlainValidator(place), PlainSerializer(str, when_used="json")]
+
 
 class ClusterConfig(Settings):
-    address: Literal["local", "none"] = "local"
-    """`local` starts a private Ray on this machine. `none` runs the workers in this process, without Ray."""
+    address: str = Field(default="local", pattern=r"^(local|none|auto|[^/]+:\d+)$")
+    """`local` starts a private Ray here. `none` uses no Ray. `auto` or `HOST:PORT` attaches to a running cluster."""
+    gpus: NonNegativeInt | None = None
+    """How many GPUs to plan for. The default is all that are free. Set it if an autoscaler must bring them."""
+    share_gpus: bool | None = None
+    """Whether rollouts and the learner take turns on the same GPUs. By default, only if there are too few."""
+    wait_seconds: NonNegativeFloat = 600
+    """How long to wait for resources that a running cluster lacks."""
+    timeout_seconds: PositiveFloat = 600
+    """A worker that finishes nothing for this long counts as hung. One that is starting gets at least 20 minutes."""
+    retries: NonNegativeInt = 3
+    """Failures that a run recovers from between one checkpoint and the next."""
 
 
 class RunConfig(Settings):
-    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("out", "steps", "checkpoint_every", "eval_every", "cluster.address"),
-            *("learner.workers", "learner.tokens_per_micro_batch", "scoring.workers"),
-            *("rollout.workers", "rollout.engine", "rollout.groups_per_chunk", "rollout.vllm_cache_gb"),
-        }
+    FREE_ON_RESUME: ClassVar[tuple[str, ...]] = (
+        *("out", "steps", "checkpoint_every", "eval_every", "cluster.*", "*.workers", "learner.tokens_per_micro_batch"),
+        *("rollout.engine", "rollout.groups_per_chunk", "rollout.max_staleness", "rollout.vllm_cache_gb"),
+        *("model", "data", "reward"),
     )
-    """The keys that may change between a stop and its resume."""
+    """The keys that may change between a stop and its resume. The last three may move, if their content stays."""
 
-    out: Path
+    out: Location
     steps: PositiveInt
     model: str = Field(min_length=1)
     """The [model](models.md) to start from: a folder, a hub name, `TOWER+LANGUAGE`, `tiny` or `tiny-untrained`."""
-    data: Path | None = None
+    data: Location | None = None
     """A data set. Without one, the demo's scenes are generated into the run folder."""
     mix: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default={})
     """`mix.<set>=W` puts that set's training expressions W times into each epoch. Sets not named count once."""
@@ -57,7 +77,7 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _ranks_need_ray(self) -> Self:
-        if self.cluster.address == "none" and self.learner.workers > 1:
+        if self.cluster.address == "none" and (self.learner.workers or 1) > 1:
             raise ValueError("learner.workers above 1 needs Ray, and cluster.address is none")
         return self
 
@@ -72,7 +92,7 @@ class SftLearnerConfig(LearnerConfig):
 
 
 class SftRun(RunConfig):
-    out: Path = Path("runs/sft")
+    out: Location = Path("runs/sft")
     steps: PositiveInt = 6000
     stage: int = Field(default=2, ge=1, le=2)
     """1 trains grounding. 2 trains grounding and contours."""
@@ -84,8 +104,8 @@ class SftRun(RunConfig):
 
 
 class TrainRun(RunConfig):
-    out: Path = Path("runs/train")
-    """The run folder. Running again with the same one resumes."""
+    out: Location = Path("runs/train")
+    """The run folder, which may be on S3. Running again with the same one resumes."""
     steps: PositiveInt = 1500
     """Updates in the whole run."""
     groups_per_step: PositiveInt = 16
@@ -98,12 +118,16 @@ class TrainRun(RunConfig):
     scoring: ScoringConfig = ScoringConfig()
     grpo: GrpoConfig = GrpoConfig()
 
+    @property
+    def rollouts_per_step(self) -> int:
+        return self.groups_per_step * self.rollout.rollouts_per_group
+
     @model_validator(mode="after")
     def _every_worker_has_work(self) -> Self:
         size, workers = self.rollout.groups_per_chunk, self.rollout.workers
-        if self.groups_per_step <= size * (workers - 1):
+        if workers and self.groups_per_step <= (size or 1) * (workers - 1):
             raise ValueError(
-                f"rollout.workers is {workers}, but {self.groups_per_step} groups_per_step in chunks of {size} "
-                "leave some idle: lower rollout.groups_per_chunk"
+                f"rollout.workers is {workers}, but {self.groups_per_step} groups_per_step in chunks of {size or 1} "
+                "leave some idle"
             )
         return self

@@ -1,13 +1,15 @@
 """Judging a model on samples, spread over workers."""
 
-import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import cycle
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import ClusterConfig
-from contour_rl.cluster.hosts import Handle, Hosts, Pending, start_hosts
+from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker, deliver_model, start_hosts
+from contour_rl.cluster.plan import plan_eval
+from contour_rl.data.errors import UserError
+from contour_rl.data.jsonlines import validated
 from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.evaluation.metrics import Outcome
@@ -19,30 +21,35 @@ Judged = tuple[Sample, Prediction, Outcome]
 
 
 def evaluate(
-    model: str, batches: Iterable[list[Sample]], true_boxes: bool, workers: int | None
+    model: str, batches: Iterable[list[Sample]], true_boxes: bool, workers: int | None, address: str | None
 ) -> Generator[Judged, None, None]:
-    """By default there is a worker for each GPU. One worker needs no Ray."""
+    """By default there is a worker for each GPU. One worker on this machine needs no Ray."""
     locate(model)
-    if workers is None:
+    if address is None:
         import torch
 
-        workers = max(1, torch.cuda.device_count())
-    with start_hosts(ClusterConfig(address="local" if workers > 1 else "none")) as hosts:
-        gpus = 100 // math.ceil(workers / hosts.gpus) / 100 if hosts.gpus else 0
-        threads = max(1, hosts.cores // workers)
-        team = [hosts.spawn(roles.evaluator, model, gpus=gpus, threads=threads) for _ in range(workers)]
-        yield from judged(hosts, team, batches, true_boxes)
+        address = "local" if (workers or torch.cuda.device_count()) > 1 else "none"
+    with start_hosts(validated(ClusterConfig, {"address": address})) as hosts:
+        plan = plan_eval(workers, hosts.free_gpus())
+        with hosts.reserve(plan):
+            try:
+                team = [hosts.spawn(f"evaluation worker {n}", seat) for n, seat in enumerate(plan.evaluators)]
+                calls = [hosts.build(one, roles.evaluator, deliver_model(hosts, one, model)) for one in team]
+                hosts.wait(calls, starting=True)
+                yield from judged(hosts, team, batches, true_boxes)
+            except Lost as lost:
+                raise UserError(str(lost)) from None
 
 
 def judged(
-    hosts: Hosts, workers: Sequence[Handle], batches: Iterable[list[Sample]], true_boxes: bool = False
+    hosts: Hosts, workers: Sequence[Worker], batches: Iterable[list[Sample]], true_boxes: bool = False
 ) -> Iterator[Judged]:
     """In the order of the samples."""
-    running: deque[tuple[list[Sample], Pending]] = deque()
+    running: deque[tuple[list[Sample], Call]] = deque()
 
     def oldest() -> list[Judged]:
-        batch, pending = running.popleft()
-        (results,) = hosts.wait([pending])
+        batch, call = running.popleft()
+        (results,) = hosts.results([call])
         return [(sample, found, outcome) for sample, (found, outcome) in zip(batch, results, strict=True)]
 
     for batch, worker in zip(batches, cycle(workers)):

@@ -1,85 +1,105 @@
 """The run folder: what is in it, and when a run may pick up from it."""
 
-import fcntl
 import json
 import shutil
-from pathlib import Path
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from fnmatch import fnmatch
 from typing import Any
 
 import yaml
 
+from contour_rl.cluster.checkpoints import Checkpoints
 from contour_rl.cluster.config import RunConfig
+from contour_rl.cluster.locks import LOCK, FileLock, Lease
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, is_vacant
+from contour_rl.data.folders import Format, flush
+from contour_rl.data.s3 import S3Path
+from contour_rl.data.scratch import Scratch
 from contour_rl.data.settings import flatten
+from contour_rl.policy import manifest
 
-FORMAT = Format("run", "run.json", version=1)
-KEPT_CHECKPOINTS = 2
+FORMAT = Format("run", "run.json", version=2)
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+DRAFTS = ".*." + "[0-9a-f]" * 8 + "*"
+"""What a killed run was in the middle of writing."""
+SHARE_SECONDS = 30
 Summary = dict[str, Any]
 
 
-class RunFolder:
-    def __init__(self, config: RunConfig) -> None:
-        """Claim the folder until `close`, or until the process ends."""
-        self.path = config.out
-        if is_vacant(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            FORMAT.write(self.path)
-        elif not (self.path / FORMAT.manifest).exists():
-            raise UserError(f"{self.path} exists and is not a run folder: choose another out")
-        FORMAT.read(self.path)
-        self._lock = (self.path / FORMAT.manifest).open("a")
-        try:
-            self._claim(config)
-        except BaseException:
-            self.close()
-            raise
+class RunFolder(ExitStack):
+    """Held until `close`, or until the process ends. On S3, logs are kept in a local `path` and uploaded whole."""
 
-    def close(self) -> None:
-        self._lock.close()
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
-
-    def saved_steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name) for name in names if name.isdecimal())
-
-    def prune(self) -> None:
-        for step in self.saved_steps()[:-KEPT_CHECKPOINTS]:
-            shutil.rmtree(self.checkpoint(step))
-
-    def read_summary(self) -> Summary:
-        return json.loads((self.path / "summary.json").read_bytes())
+    def __init__(self, config: RunConfig, sources: Mapping[str, str]) -> None:
+        """`sources` has a fingerprint for each key whose content must stay the same."""
+        super().__init__()
+        self._out = out = config.out
+        names = set(out.files()) if isinstance(out, S3Path) else {path.name for path in out.glob("[!.]*")}
+        if names - {LOCK} and FORMAT.manifest not in names:
+            raise UserError(f"{out} exists and is not a run folder: choose another out")
+        with ExitStack() as stack:
+            self._lock = stack.enter_context(closing(Lease(out) if isinstance(out, S3Path) else FileLock(out)))
+            self.path = stack.enter_context(closing(Scratch())).path if isinstance(out, S3Path) else out
+            self.checkpoints = Checkpoints(out / "checkpoints", self.path)
+            self._shared = time.monotonic()
+            self._claim(config, sources)
+            self.push(stack.pop_all())
 
     def write_summary(self, summary: Summary) -> None:
-        self._write("summary.json", json.dumps(summary, indent=2) + "\n")
+        self._write(SUMMARY, json.dumps(summary, indent=2) + "\n")
 
-    def _claim(self, config: RunConfig) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another run is writing to {self.path}: choose another out") from None
-        fields = config.model_dump(mode="json")
-        if saved := self.saved_steps():
-            before = dict(flatten(yaml.safe_load((self.path / "config.yaml").read_bytes())))
-            if ("stage" in before) != ("stage" in fields):
-                raise UserError(f"{self.path} holds a run of another stage: choose another out")
-            for key, value in flatten(fields):
-                if key not in config.FREE_ON_RESUME and before.get(key, value) != value:
-                    raise UserError(
-                        f"{self.path} holds a run with {key}={before[key]}, not {value}: "
-                        "put it back to resume, or choose another out"
-                    )
+    def confirm_lock(self) -> None:
+        self._lock.confirm()
+
+    def share(self, name: str) -> None:
+        """Make a file that was written below `path` part of the run folder."""
+        if isinstance(self._out, S3Path):
+            self.confirm_lock()
+            (self._out / name).upload(self.path / name)
+
+    def share_logs(self, *, now: bool = False) -> None:
+        if now or time.monotonic() - self._shared > SHARE_SECONDS:
+            self._shared = time.monotonic()
+            for path in (self.path / METRICS, *self.path.glob("tensorboard/*")):
+                self.share(path.relative_to(self.path).as_posix())
+
+    def _claim(self, config: RunConfig, sources: Mapping[str, str]) -> None:
+        out, fields = self._out, config.model_dump(mode="json")
+        if config.model.startswith(f"{out}/"):
+            raise UserError(f"model is inside {out}, where this run would overwrite it: choose another out")
+        if saved := self.checkpoints.steps():
+            self._require_same(config, fields, sources)
             if saved[-1] > config.steps:
-                raise UserError(f"{self.path} is at step {saved[-1]}, past steps={config.steps}: choose another out")
-        elif (self.path / "final").exists():
-            raise UserError(f"{self.path} holds a finished run, and no checkpoint to go on from: choose another out")
-        if Path(config.model).is_relative_to(self.path):
-            raise UserError(f"model is inside {self.path}, where this run would overwrite it: choose another out")
-        self._write("config.yaml", yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
+                raise UserError(f"{out} is at step {saved[-1]}, past steps={config.steps}: choose another out")
+            if isinstance(out, S3Path):
+                (out / METRICS).download(self.path / METRICS)
+        elif any((out / name / manifest.FORMAT.manifest).is_file() for name in ("final", "best")):
+            raise UserError(f"{out} holds a finished run, and no checkpoint to go on from: choose another out")
+        for draft in (*self.path.glob(DRAFTS), *self.path.glob(f"checkpoints/{DRAFTS}")):
+            shutil.rmtree(draft, ignore_errors=True)
+        self._write(FORMAT.manifest, FORMAT.text(sources=dict(sources)))
+        self._write(CONFIG, yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
+
+    def _require_same(self, config: RunConfig, fields: Mapping[str, Any], sources: Mapping[str, str]) -> None:
+        out, then = self._out, FORMAT.read(self._out)["sources"]
+        before, now = dict(flatten(yaml.safe_load((out / CONFIG).read_bytes()))), dict(flatten(fields))
+        if ("stage" in before) != ("stage" in now):
+            raise UserError(f"{out} holds a run of another stage: choose another out")
+        mix = dict.fromkeys((key for key in before | now if key.startswith("mix.")), 1.0)
+        for key, value in (mix | now).items():
+            old = (mix | before).get(key, value)
+            if key in sources and then.get(key) != sources[key]:
+                change = f"another {key}: what {value} holds is not what {old} held"
+            elif old != value and not any(fnmatch(key, free) for free in config.FREE_ON_RESUME):
+                change = f"{key}={old}, not {value}"
+            else:
+                continue
+            raise UserError(f"{out} holds a run with {change}: put it back to resume, or choose another out")
 
     def _write(self, name: str, text: str) -> None:
         draft = self.path / f".{name}"
         draft.write_text(text, encoding="utf-8")
+        flush(draft)
         draft.replace(self.path / name)
+        self.share(name)

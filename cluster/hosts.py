@@ -1,61 +1,149 @@
 """Where workers run. They are plain objects, and the loops reach them through this interface alone."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from contour_rl.cluster.config import ClusterConfig
 from contour_rl.cluster.offline import keep_local
+from contour_rl.cluster.plan import Plan
+from contour_rl.data.errors import UserError
+from contour_rl.data.folders import move_files
+from contour_rl.data.scratch import Scratch
+from contour_rl.policy import names
 
-Handle = Any
-Pending = Any
-"""A result that may be on its way. It can be passed to another call, also inside lists and tuples."""
+STARTUP_SECONDS = 1200
+
+
+class Lost(Exception):
+    """A worker died, hung or raised, or something that it needed went down with a node."""
+
+
+@dataclass(eq=False)
+class Worker:
+    name: str
+    seat: int
+    handle: Any
+    scratch: Path
+    """A folder of its own, on its node."""
+    node: str = ""
+
+
+@dataclass(eq=False)
+class Call:
+    worker: Worker
+    outputs: list[Any]
+    """Results that may be on their way. They can be passed to other calls, also inside lists and tuples."""
+    receipt: Any = None
 
 
 class Hosts(Protocol):
-    cores: int
-    gpus: int
-    scratch: str
-    """A folder that lasts as long as the workers."""
+    def free_gpus(self) -> int: ...
 
-    def spawn(self, build: Callable[..., object], *args: Any, gpus: float = 0, threads: int = 1) -> Handle:
-        """Make a worker by `build(*args)`."""
+    def reserve(self, plan: Plan) -> AbstractContextManager[None]:
+        """Hold the plan's seats. Their workers end with the block."""
 
-    def call(self, worker: Handle, method: str, *args: Any, results: int = 1) -> Pending:
-        """Calls to one worker run in order. With several `results`, gives a `Pending` for each."""
+    def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
+        """An empty worker, which sees its seat's GPU if it has one and `gpu` is set."""
 
-    def wait(self, pending: list[Pending]) -> list[Any]: ...
+    def dismiss(self, worker: Worker) -> None:
+        """End a worker. Raises `Lost` if a seat has gone with its node."""
+
+    def build(self, worker: Worker, build: Callable[..., object], *args: Any) -> Call:
+        """Fill a worker with `build(*args)`."""
+
+    def call(self, worker: Worker, method: str, *args: Any, results: int = 1) -> Call:
+        """Calls to one worker run in order. Once one has failed, all that follow do."""
+
+    def finished(self, calls: Sequence[Call], seconds: float) -> list[Call]:
+        """Those that have ended, well or badly, as soon as there are any or the time is up."""
+
+    def wait(self, calls: Sequence[Call], *, starting: bool = False) -> None:
+        """Raise `Lost` or `UserError` as soon as one fails, or if none ends in the time that it is allowed."""
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        """Wait, and fetch each call's one result."""
+
+    def rendezvous(self, workers: Sequence[Worker]) -> str:
+        """Where these workers can meet, as torch's `init_method`."""
+
+    def deliver(self, worker: Worker, files: Sequence[Path]) -> Path:
+        """A folder on the worker's node that holds these files of one folder here."""
+
+    def collect(self, worker: Worker, folder: Path, into: Path) -> None:
+        """Move the files of a folder on the worker's node into one here."""
 
 
 class InProcess:
     """No Ray: a call runs at once, here."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+
+    def free_gpus(self) -> int:
         import torch
 
-        self.cores = torch.get_num_threads()
-        self.gpus = min(1, torch.cuda.device_count())
-        self.scratch = scratch
+        return min(1, torch.cuda.device_count())
 
-    def spawn(self, build: Callable[..., object], *args: Any, gpus: float = 0, threads: int = 1) -> Handle:
-        return build(*args)
+    @contextmanager
+    def reserve(self, plan: Plan) -> Iterator[None]:
+        if plan.gpus != (found := self.free_gpus()):
+            how = "hide it with CUDA_VISIBLE_DEVICES" if found > plan.gpus else "use cluster.address=local"
+            raise UserError(f"the plan is {plan.describe()}, and without Ray a run has {found} GPUs: {how}")
+        yield
 
-    def call(self, worker: Handle, method: str, *args: Any, results: int = 1) -> Pending:
-        return getattr(worker, method)(*args)
+    def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
+        (scratch := self._scratch / uuid.uuid4().hex).mkdir()
+        return Worker(name, seat, None, scratch)
 
-    def wait(self, pending: list[Pending]) -> list[Any]:
-        return pending
+    def dismiss(self, worker: Worker) -> None:
+        worker.handle = None
+
+    def build(self, worker: Worker, build: Callable[..., object], *args: Any) -> Call:
+        worker.handle = build(*args)
+        return Call(worker, [None])
+
+    def call(self, worker: Worker, method: str, *args: Any, results: int = 1) -> Call:
+        result = getattr(worker.handle, method)(*args)
+        return Call(worker, [result] if results == 1 else list(result))
+
+    def finished(self, calls: Sequence[Call], seconds: float) -> list[Call]:
+        return list(calls)
+
+    def wait(self, calls: Sequence[Call], *, starting: bool = False) -> None:
+        pass
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        return [call.outputs[0] for call in calls]
+
+    def rendezvous(self, workers: Sequence[Worker]) -> str:
+        return ""
+
+    def deliver(self, worker: Worker, files: Sequence[Path]) -> Path:
+        return files[0].parent
+
+    def collect(self, worker: Worker, folder: Path, into: Path) -> None:
+        move_files(folder, into)
+
+
+def deliver_model(hosts: Hosts, worker: Worker, model: str) -> str:
+    """The model's name on the worker's node. Only the driver ever reads the hub or S3."""
+    return "+".join(str(hosts.deliver(worker, names.files_of(folder))) for folder in names.locate(model)) or model
 
 
 @contextmanager
 def start_hosts(config: ClusterConfig) -> Iterator[Hosts]:
-    keep_local()
-    with tempfile.TemporaryDirectory(prefix="contour-rl-") as scratch:
+    with closing(Scratch()) as scratch:
         if config.address == "none":
-            yield InProcess(scratch)
-        else:
+            keep_local()
+            yield InProcess(scratch.path)
+            return
+        from contour_rl.cluster.connect import connect
+
+        with connect(config.address, scratch.path) as environment:
             from contour_rl.cluster.ray_hosts import RayHosts
 
-            with closing(RayHosts(scratch)) as hosts:
-                yield hosts
+            yield RayHosts(config, environment)

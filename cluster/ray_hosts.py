@@ -1,84 +1,174 @@
-"""Workers as actors, on a private Ray that starts and stops with the run."""
+"""Workers as Ray actors. No file system is taken to be shared: files go through the object store."""
 
-import logging
+import errno
 import os
-import secrets
-import site
-from collections.abc import Callable
+import re
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from contour_rl.cluster.hosts import Handle, Pending
+from contour_rl.cluster.actor import Actor
+from contour_rl.cluster.config import ClusterConfig
+from contour_rl.cluster.hosts import STARTUP_SECONDS, Call, Lost, Worker
+from contour_rl.cluster.plan import Plan
+from contour_rl.cluster.seats import Seats
+from contour_rl.data import scratch
 from contour_rl.data.errors import UserError
+from contour_rl.data.folders import move_files, remove
+from contour_rl.monitor.terminal import say
 
-
-@ray.remote(num_cpus=0)
-class Actor:
-    """Holds one worker, and fetches the results that its arguments refer to straight from the object store."""
-
-    def __init__(self, environment: dict[str, str]) -> None:
-        os.environ.update(environment)
-
-    def build(self, build: Callable[..., object], *args: Any) -> None:
-        self.worker = build(*args)
-
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.worker, method)(*_fetched(args))
-
-
-def _fetched(value: Any) -> Any:
-    if isinstance(value, ray.ObjectRef):
-        return ray.get(value)
-    return type(value)(map(_fetched, value)) if type(value) in (list, tuple) else value
+PIECE = 64 << 20
+GPU_SHARE = 0.01
+"""A seat holds its whole GPU. Any share of it makes Ray show that GPU to the worker."""
 
 
 class RayHosts:
-    def __init__(self, scratch: str) -> None:
-        self.scratch = scratch
-        self._building: list[Pending] = []
-        self._home = str(Path.home())
-        # Ray asks cloud metadata servers where it is, and no switch stops it but this file in its home.
-        # So Ray's own processes get a private home, and the workers get the user's back.
-        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase())
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other busy program starves the workers.
-        os.environ.setdefault("RAY_enable_worker_prestart", "0")
+    def __init__(self, config: ClusterConfig, environment: dict[str, str]) -> None:
+        self._config, self._environment = config, environment
+        self._job, self._here = uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
+        self._actor: Any = ray.remote(num_cpus=0)(Actor)
+
+    def free_gpus(self) -> int:
+        """If all are taken, the run plans for them and waits."""
+        return int(ray.available_resources().get("GPU", 0)) or int(ray.cluster_resources().get("GPU", 0))
+
+    @contextmanager
+    def reserve(self, plan: Plan) -> Iterator[None]:
+        self._seats = Seats(plan, 0 if self._config.address == "local" else self._config.wait_seconds)
         try:
-            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+            yield
         finally:
-            os.environ["HOME"] = self._home
-        # Ray counts a container's quota, but not the cores that this process is pinned to.
-        available = min(int(ray.cluster_resources().get("CPU", 1)), len(os.sched_getaffinity(0)))
-        self.cores = int(os.environ.get("OMP_NUM_THREADS") or available)
-        self.gpus = int(ray.cluster_resources().get("GPU", 0))
+            self._seats.close()
+            self._sweep()
 
-    def spawn(self, build: Callable[..., object], *args: Any, gpus: float = 0, threads: int = 1) -> Handle:
-        environment = {"HOME": self._home, "OMP_NUM_THREADS": str(threads)}
-        actor = Actor.options(num_gpus=gpus).remote(environment)  # type: ignore[attr-defined]
-        if gpus:  # Ray packs shares of GPUs as they come, so each must have its place before the next asks.
-            ray.get(actor.__ray_ready__.remote())
-        self._building.append(actor.build.remote(build, *args))
-        return actor
+    def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
+        seats = self._seats
+        threads = int(os.environ.get("OMP_NUM_THREADS") or 0) if self._config.address == "local" else 0
+        actor = self._actor.options(
+            num_gpus=GPU_SHARE if gpu and seat < seats.plan.gpus else 0,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(seats.group, seat),
+        ).remote(name, self._job, self._environment, min(threads or 1 << 20, seats.threads(seat)) if gpu else 1)
+        worker = Worker(name, seat, actor, Path())
+        worker.node, worker.scratch, process = self._ask(worker, actor.settle.remote())
+        say(f"{name.capitalize()} is process {process} on {seats.address(seat)}.")
+        return worker
 
-    def call(self, worker: Handle, method: str, *args: Any, results: int = 1) -> Pending:
-        return worker.call.options(num_returns=results).remote(method, *args)
+    def dismiss(self, worker: Worker) -> None:
+        ray.kill(worker.handle)
+        self._require_nodes()
+        self._on_node(worker.node, remove, worker.scratch)
 
-    def wait(self, pending: list[Pending]) -> list[Any]:
-        """Raise a failure as soon as it comes: the other ranks may be waiting for the one that failed."""
-        building, self._building = self._building, []
-        try:
-            for unfinished in (building, pending):
-                while unfinished:
-                    finished, unfinished = ray.wait(unfinished)
-                    ray.get(finished)
-            return ray.get(pending)
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, UserError):
-                raise error.cause from None
-            raise
+    def build(self, worker: Worker, build: Callable[..., object], *args: Any) -> Call:
+        *outputs, receipt = worker.handle.build.options(num_returns=2).remote(build, *args)
+        return Call(worker, outputs, receipt)
 
-    def close(self) -> None:
-        ray.shutdown()
+    def call(self, worker: Worker, method: str, *args: Any, results: int = 1) -> Call:
+        *outputs, receipt = worker.handle.call.options(num_returns=results + 1).remote(method, results, *args)
+        return Call(worker, outputs, receipt)
+
+    def finished(self, calls: Sequence[Call], seconds: float) -> list[Call]:
+        receipts = [call.receipt for call in calls]
+        if not ray.wait(receipts, timeout=seconds)[0]:
+            return []
+        done = set(ray.wait(receipts, num_returns=len(receipts), timeout=0)[0])
+        return [call for call in calls if call.receipt in done]
+
+    def wait(self, calls: Sequence[Call], *, starting: bool = False) -> None:
+        """A failure is raised as soon as it comes, since other ranks may be waiting for the one that failed."""
+        patience = max(self._config.timeout_seconds, STARTUP_SECONDS * starting)
+        deadline = time.monotonic() + patience
+        while calls:
+            if done := self.finished(calls, 5):
+                for call in done:
+                    _get(call.worker, call.receipt)
+                calls, deadline = [call for call in calls if call not in done], time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                raise Lost(f"{calls[0].worker.name} has finished nothing for {patience:.0f} s")
+            else:
+                self._require_nodes()
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        self.wait(calls)
+        return [_get(call.worker, call.outputs[0], self._config.timeout_seconds) for call in calls]
+
+    def rendezvous(self, workers: Sequence[Worker]) -> str:
+        """On one node, a file: torch's TCP store listens on every address."""
+        first = workers[0]
+        if all(worker.node == first.node for worker in workers):
+            return (first.scratch / "rendezvous").as_uri()
+        return f"tcp://{self._ask(first, first.handle.free_address.remote())}"
+
+    def deliver(self, worker: Worker, files: Sequence[Path]) -> Path:
+        """Each node gets a file once."""
+        if worker.node == self._here:
+            return files[0].parent
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        folder = worker.scratch.parent / f"files-{zlib.crc32(repr(stamps).encode()):08x}"
+        present = self._ask(worker, worker.handle.sizes.remote(folder))
+        for path in files:
+            if present.get(path.name) != (size := path.stat().st_size):
+                with path.open("rb") as file:
+                    for start in range(0, size or 1, PIECE):
+                        self._ask(worker, worker.handle.write.remote(folder / path.name, start, file.read(PIECE)))
+        return folder
+
+    def collect(self, worker: Worker, folder: Path, into: Path) -> None:
+        if worker.node == self._here:
+            move_files(folder, into)
+            return
+        for name, size in self._ask(worker, worker.handle.sizes.remote(folder)).items():
+            with (into / name).open("wb") as file:
+                for start in range(0, size, PIECE):
+                    file.write(self._ask(worker, worker.handle.read.remote(folder / name, start, PIECE)))
+        self._on_node(worker.node, remove, folder)
+
+    def _ask(self, worker: Worker, reference: Any) -> Any:
+        self.wait([Call(worker, [], reference)], starting=True)
+        return _get(worker, reference)
+
+    def _require_nodes(self) -> None:
+        """Ray would wait for ever to put a lost seat somewhere else."""
+        if lost := self._seats.lost_nodes():
+            raise Lost(f"the node {' and '.join(lost)} is gone")
+
+    def _sweep(self) -> None:
+        """Clear the other nodes' scratch folders. What is missed goes when the next run starts there."""
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        if tasks := [self._on_node(node, _sweep_soon) for node in alive & set(self._seats.nodes) - {self._here}]:
+            ray.wait(tasks, num_returns=len(tasks), timeout=10)
+
+    def _on_node(self, node: str, function: Callable[..., None], *args: Any) -> Any:
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(function).remote(*args)
+
+
+def _get(worker: Worker, reference: Any, timeout: float | None = None) -> Any:
+    try:
+        return ray.get(reference, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        if isinstance(cause, UserError):
+            raise UserError(str(cause)) from None
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"{worker.name} can't write to {worker.scratch.parent}: {cause.strerror}") from None
+        trace = re.sub(r"\x1b\[\d+m", "", error.traceback_str).strip()
+        raise Lost(f"{worker.name} failed:\n{trace}") from None
+    except ray.exceptions.RayError as error:
+        raise Lost(f"{worker.name} died: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    """The last of Ray's many lines says most."""
+    return str(error).strip().splitlines()[-1].partition(" Some common causes")[0].partition(" There are some")[0]
+
+
+def _sweep_soon() -> None:
+    time.sleep(0.5)  # The workers are still ending.
+    scratch.sweep()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
@@ -15,26 +16,26 @@ if TYPE_CHECKING:
     from contour_rl.rollout.worker import RolloutWorker
 
 
-def learner(config: SftRun | TrainRun, rank: int, rendezvous: str) -> Member:
-    policy = _policy(config)
+def learner(config: SftRun | TrainRun, model: str, rank: int, world: int, rendezvous: str) -> Member:
+    policy = _policy(config, model)
     os.environ.setdefault("DS_ACCELERATOR", policy.device.type)  # DeepSpeed reads it at import, and warns otherwise.
     from contour_rl.cluster.member import Member
     from contour_rl.learner.engine import join
     from contour_rl.learner.grpo import Grpo
     from contour_rl.sft.objective import Supervised
 
-    join(rank, config.learner.workers, rendezvous, policy.device)
+    join(rank, world, rendezvous, policy.device)
     if isinstance(config, SftRun):
         return Member(Supervised(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
     grpo = Grpo(policy, config.grpo, config.rollout.temperature, config.rollout.action_noise, config.seed)
     return Member(grpo, config.learner, config.steps)
 
 
-def rollout_worker(config: TrainRun, engine: str, scratch: str) -> RolloutWorker:
+def rollout_worker(config: TrainRun, model: str, engine: str, scratch: Path) -> RolloutWorker:
     from contour_rl.rollout.engines import start_engine
     from contour_rl.rollout.worker import RolloutWorker
 
-    policy = _policy(config)
+    policy = _policy(config, model)
     policy.add_adapter(config.seed)
     return RolloutWorker(policy, start_engine(engine, policy, config.rollout, scratch), config.rollout, config.seed)
 
@@ -52,7 +53,7 @@ def evaluator(model: str) -> Evaluator:
     return Evaluator(Segmenter.from_pretrained(model).policy)
 
 
-def _policy(config: RunConfig) -> Policy:
+def _policy(config: RunConfig, model: str) -> Policy:
     from contour_rl.policy.checkpoint import load_policy
     from contour_rl.policy.device import compute_dtype, default_device
 
@@ -60,5 +61,5 @@ def _policy(config: RunConfig) -> Policy:
     dtype = compute_dtype(config.precision, device)
     if isinstance(config, SftRun):
         whole = config.sft.tune == "all"
-        return load_policy(config.model, device, dtype, seed=config.seed, sizes=config.architecture, exact_base=whole)
-    return load_policy(config.model, device, dtype)
+        return load_policy(model, device, dtype, seed=config.seed, sizes=config.architecture, exact_base=whole)
+    return load_policy(model, device, dtype)

@@ -1,18 +1,21 @@
-"""What every stage does around its steps: data, logs, held-out measurements, checkpoints and stopping."""
+"""What every stage does around its steps: logs, held-out measurements, checkpoints, failures and stopping."""
 
+import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from typing import Self
 
 from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.feed import Feed
 from contour_rl.cluster.folder import RunFolder, Summary
+from contour_rl.cluster.hosts import Lost
 from contour_rl.cluster.interrupt import Stopped, deferred_signals
-from contour_rl.cluster.teams import Learners
+from contour_rl.cluster.learners import Learners
+from contour_rl.data.errors import UserError
+from contour_rl.data.folders import staged
 from contour_rl.data.generate import write_scenes
-from contour_rl.data.holdout import partition
-from contour_rl.data.sample import Sample
-from contour_rl.data.sampler import Sampler
+from contour_rl.data.store import FORMAT as DATASET
 from contour_rl.data.store import Dataset
 from contour_rl.data.tally import Tally
 from contour_rl.evaluation.batches import batches
@@ -20,105 +23,130 @@ from contour_rl.evaluation.metrics import Metrics
 from contour_rl.monitor.log import MetricsLog
 from contour_rl.monitor.pictures import evolution_sheet, pick_examples
 from contour_rl.monitor.terminal import StepDisplay, say
-from contour_rl.policy.names import locate
+from contour_rl.policy import manifest, names
+
+MAX_SKIPPED_IN_A_ROW = 5
 
 
 class Run(ExitStack):
     def __init__(self, config: SftRun | TrainRun) -> None:
         super().__init__()
-        self.config = config
-        self.summary: Summary = {"before": None, "after": None, "best": None}
+        self.config, self.step = config, 0
+        self.summary: Summary = {}
+        self._failures, self._stopping = 0, threading.Event()
         self._latest: Metrics | None = None
-        if config.data is not None:  # Bad data is refused before a folder is made.
-            self._open(Dataset(config.data), config.eval_split)
-        locate(config.model)  # Any download is made once, before the workers want it.
-        self.folder = self.enter_context(closing(RunFolder(config)))
-        self.step = max(self.folder.saved_steps(), default=0)
-
-    def __enter__(self) -> Self:
-        if self.config.data is None:
-            if not (scenes := self.folder.path / "data").exists():
-                say(f"Generating scenes in {scenes}")
-                write_scenes(scenes)
-            self._open(Dataset(scenes), self.config.eval_split or "val")
-        self._log = self.enter_context(closing(MetricsLog(self.folder.path, self.step)))
-        return self
-
-    def sample(self, step: int) -> list[Sample]:
-        return self._dataset.load(self._sampler.batch(step))
+        with ExitStack() as stack:
+            # Bad data or a bad model is refused before a folder is made.
+            manifest.read_config(config.model)
+            feed = Feed(config, Dataset(config.data), config.eval_split) if config.data else None
+            sources = {"model": names.fingerprint(config.model), "data": feed.dataset.digest if feed else "scenes"}
+            self.folder = stack.enter_context(closing(RunFolder(config, sources)))
+            self.feed = stack.enter_context(closing(feed or Feed(config, self._scenes(), config.eval_split or "val")))
+            self.push(stack.pop_all())
 
     def resume(self, learners: Learners) -> None:
-        if self.step:
-            say(f"Resuming {self.folder.path} from step {self.step}.")
-            learners.restore(self.folder.checkpoint(self.step), self.step)
-            self.summary = self.folder.read_summary() | {"after": None}
+        """Take up the last checkpoint, or start afresh."""
+        learners.await_start()
+        saved = self.folder.checkpoints.latest()
+        self.step, self._latest = saved.step if saved else 0, None
+        self.summary = saved.summary if saved else {"before": None, "after": None, "best": None, "skipped_steps": 0}
+        if saved:
+            say(f"Resuming {self.config.out} from step {self.step}.")
+            learners.restore(saved.folder, self.step)
+            self._export_if_best(learners)
 
     def steps(self, learners: Learners) -> Iterator[int]:
         """The steps that remain. Between two of them the run measures, saves or stops, as is due."""
-        config = self.config
+        config, self._skipped_in_a_row = self.config, 0
         if not self.step:
             self.summary["before"] = self._measure(learners)
             self.folder.write_summary(self.summary)
-        with deferred_signals() as stopping, closing(StepDisplay(self.step, config.steps)) as display:
+        with (
+            deferred_signals() as self._stopping,
+            closing(MetricsLog(self.folder.path, self.step)) as log,
+            closing(StepDisplay(self.step, config.steps)) as display,
+        ):
             while self.step < config.steps:
                 self.step += 1
                 self._started = time.perf_counter()
                 yield self.step
                 last = self.step == config.steps
-                if last or (config.eval_every and self.step % config.eval_every == 0):
-                    self._measure_and_keep_best(learners)
-                self._log.write(self.step, self._row)
+                best = (last or (config.eval_every and self.step % config.eval_every == 0)) and self._is_best(learners)
+                log.write(self.step, self._row)
                 display.show(self.step, self._row)
-                stop = stopping.is_set()
-                if last or stop or self.step % config.checkpoint_every == 0:
-                    learners.save(self.folder.checkpoint(self.step))
-                    self.folder.prune()
-                if stop:
-                    raise Stopped(f"Saved {self.folder.path} at step {self.step}. The same command resumes it.")
+                stop = self._stopping.is_set()
+                if last or stop or best or self.step % config.checkpoint_every == 0:
+                    log.flush()
+                    self._save(learners)
+                self.folder.share_logs()
+                if stop and not last:
+                    raise Stopped(f"Saved {config.out} at step {self.step}. The same command resumes it.")
 
     def record(self, tally: Tally, **work: int) -> None:
         """Note the step's figures, and how much of each kind of `work` it did."""
         seconds = time.perf_counter() - self._started
         rates = {f"throughput/{kind}_per_s": count / seconds for kind, count in work.items()}
-        self._row = {**tally.means(), **rates, "time/step_s": seconds}
+        figures = {name: value for name, value in tally.means().items() if math.isfinite(value)}
+        self._row = {**figures, **rates, "time/step_s": seconds}
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if figures["learner/skipped"] else 0
+        if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"the gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {self.step}: "
+                "lower learner.vlim_rate or learner.contour_rate, or try precision=fp32"
+            )
+        if self._skipped_in_a_row:
+            self.summary["skipped_steps"] += 1
+            say(f"Skipped step {self.step}: its gradient is not finite.")
 
-    def finish(self, learners: Learners) -> Summary:
-        learners.export(self.folder.path / "final")
-        self.summary["after"] = self._latest if self._latest is not None else self._measure(learners)
+    def note_failure(self, cause: Lost) -> None:
+        """Say what happened, unless the run should not go on."""
+        self._failures += 1
+        if self._stopping.is_set():
+            raise Stopped(f"Stopped without saving, as {cause}\nThe same command resumes from the last checkpoint.")
+        if self._failures > (retries := self.config.cluster.retries):
+            raise UserError(f"giving up after cluster.retries={retries} recoveries with no new checkpoint: {cause}")
+        say(f"At step {self.step}, {cause}")
+
+    def finish(self, learners: Learners) -> None:
+        self._export(learners, "final")
+        self.summary["after"] = self._latest or self._measure(learners)
         self.summary["steps"] = self.step
-        self.folder.write_summary(self.summary)
-        if examples := pick_examples(self._dataset, self._held_out):
+        if examples := pick_examples(self.feed.dataset, self.feed.held_out):
             evolution_sheet(examples, learners.predict(examples)).save(self.folder.path / "contours.png")
-        return self.summary
+            self.folder.share("contours.png")
+        self.folder.write_summary(self.summary)
 
-    def _open(self, dataset: Dataset, eval_split: str | None) -> None:
-        config = self.config
-        need_masks = isinstance(config, TrainRun) or config.stage == 2
-        parts = partition(dataset, eval_split, config.eval_expressions, need_masks=need_masks)
-        self._dataset, self._held_out = dataset, parts.held_out
-        self._sampler = Sampler(
-            dataset,
-            parts.train,
-            per_step=config.groups_per_step if isinstance(config, TrainRun) else config.expressions_per_step,
-            expressions_per_image=config.expressions_per_image,
-            seed=config.seed,
-            no_target_share=config.no_target_share if isinstance(config, TrainRun) else 0,
-            mix=config.mix,
-        )
-        say(f"Training on {len(parts.train):,} expressions, with {len(parts.held_out):,} held out.")
-        if len(counts := self._sampler.counts) > 1:
-            say(f"The mix: {', '.join(f'{name} {n / sum(counts.values()):.0%}' for name, n in counts.items())}.")
-        for reason, count in parts.dropped.items():
-            say(f"Left out {count:,} training expressions {reason}.")
+    def _scenes(self) -> Dataset:
+        if not ((scenes := self.config.out / "data") / DATASET.manifest).is_file():
+            say(f"Generating scenes in {scenes}")
+            write_scenes(scenes)
+        return Dataset(scenes)
 
     def _measure(self, learners: Learners) -> Metrics:
-        return learners.evaluate(batches(self._dataset, self._held_out))
+        return learners.evaluate(batches(self.feed.dataset, self.feed.held_out))
 
-    def _measure_and_keep_best(self, learners: Learners) -> None:
+    def _is_best(self, learners: Learners) -> bool:
         self._latest = metrics = self._measure(learners)
         self._row |= {f"held_out/{name}": value for name, value in metrics.items() if value is not None}
         best, giou = self.summary["best"], metrics["giou"]
-        if best is None or giou is None or giou > best["giou"]:
-            learners.export(self.folder.path / "best")
+        if better := best is None or giou is None or giou > best["giou"]:
             self.summary["best"] = {"step": self.step, **metrics}
-            self.folder.write_summary(self.summary)
+        return better
+
+    def _save(self, learners: Learners) -> None:
+        self.folder.share_logs(now=True)
+        with self.folder.checkpoints.saving(self.step, self.summary) as draft:
+            learners.save(draft)
+        self._failures = 0
+        self._export_if_best(learners)
+
+    def _export_if_best(self, learners: Learners) -> None:
+        """It follows the checkpoint, so a resume makes up for one that was cut short."""
+        if self.summary["best"] and self.summary["best"]["step"] == self.step:
+            self._export(learners, "best")
+        self.folder.write_summary(self.summary)
+
+    def _export(self, learners: Learners, name: str) -> None:
+        self.folder.confirm_lock()
+        with staged(self.config.out / name, manifest.FORMAT.manifest) as draft:
+            learners.export(draft)

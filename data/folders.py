@@ -1,26 +1,46 @@
 """Folders that are written whole or not at all, and that name their format and its version."""
 
+import hashlib
 import json
+import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from contour_rl.data.errors import UserError
+from contour_rl.data.s3 import Place, S3Path
+from contour_rl.data.scratch import Scratch
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder` if the block succeeds."""
+def staged(folder: Place, manifest: str = "", *, replace: bool = True) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder` if the block succeeds.
+
+    On S3 that can't be one act, so the file called `manifest` is there only when all the others are. Without
+    `replace`, `folder` must be vacant both before the block and after it.
+    """
+    check = (lambda _: None) if replace else require_vacant
+    check(folder)
+    if isinstance(folder, S3Path):
+        with closing(Scratch()) as scratch:
+            (draft := scratch.path / "draft").mkdir()
+            yield draft
+            check(folder)
+            folder.replace_with(draft, manifest)
+        return
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
     old = draft.with_name(f"{draft.name}.old")
     draft.mkdir(parents=True)
     try:
         yield draft
+        for path in draft.iterdir():
+            flush(path)
+        check(folder)
         if folder.exists():
             folder.rename(old)
         draft.rename(folder)
@@ -29,20 +49,50 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def is_vacant(folder: Path) -> bool:
+def remove(folder: Place) -> None:
+    if isinstance(folder, S3Path):
+        folder.remove(folder.files())
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def move_files(folder: Path, into: Path) -> None:
+    for path in folder.iterdir():
+        shutil.move(path, into / path.name)
+    folder.rmdir()
+
+
+def flush(path: Path) -> None:
+    """To the disk itself, since a pre-empted machine loses its cache."""
+    with path.open("rb") as file:
+        os.fsync(file)
+
+
+def digest(files: Iterable[Path]) -> str:
+    """Of the files' contents, in order."""
+    whole = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:32]
+
+
+def is_vacant(folder: Place) -> bool:
+    if isinstance(folder, S3Path):
+        return not folder.files()
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def require_vacant(folder: Path) -> None:
+def require_vacant(folder: Place) -> None:
     if not is_vacant(folder):
         raise UserError(f"{folder} already exists: choose another --out, or remove it")
 
 
-def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(path: Place, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
         return json.loads(path.read_bytes(), object_hook=object_hook)
     except OSError as error:
-        raise UserError(f"{path} can't be read: {error.strerror}") from None
+        raise UserError(f"{path} can't be read: {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -57,11 +107,13 @@ class Format:
     manifest: str
     version: int
 
-    def write(self, folder: Path, **fields: Any) -> None:
-        content = {"format": f"contour-rl {self.name}", "version": self.version, **fields}
-        (folder / self.manifest).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    def text(self, **fields: Any) -> str:
+        return json.dumps({"format": f"contour-rl {self.name}", "version": self.version, **fields}, indent=2) + "\n"
 
-    def read(self, folder: Path) -> dict[str, Any]:
+    def write(self, folder: Path, **fields: Any) -> None:
+        (folder / self.manifest).write_text(self.text(**fields), encoding="utf-8")
+
+    def read(self, folder: Place) -> dict[str, Any]:
         """The manifest's own fields."""
         path = folder / self.manifest
         if not path.is_file():

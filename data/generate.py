@@ -1,10 +1,10 @@
 """A data set of generated scenes."""
 
 import io
-from pathlib import Path
 
 from contour_rl.data import masks
 from contour_rl.data.phrases import describe
+from contour_rl.data.s3 import Place
 from contour_rl.data.sample import Photo, Sample, Target
 from contour_rl.data.scenes import SIDE, draw_scene
 from contour_rl.data.seeds import stream
@@ -14,7 +14,7 @@ TRAIN_SCENES, VAL_SCENES = 6000, 400
 EXPRESSIONS_PER_SCENE = {"train": 8, "val": 4}
 
 
-def write_scenes(folder: Path, train: int = TRAIN_SCENES, val: int = VAL_SCENES, seed: int = 0) -> None:
+def write_scenes(folder: Place, train: int = TRAIN_SCENES, val: int = VAL_SCENES, seed: int = 0) -> None:
     """The defaults give the demo's data. A scene depends on the seed, its split and its number alone."""
     scenes = ((split, number) for split, count in (("train", train), ("val", val)) for number in range(count))
     write_dataset(folder, (scene_samples(split, number, seed) for split, number in scenes))

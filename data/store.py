@@ -1,11 +1,11 @@
 """The Parquet store: a row for each photo, with its objects and the expressions that refer to them."""
 
 import json
+import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, require_vacant, staged
+from contour_rl.data.folders import Format, digest, staged
 from contour_rl.data.masks import Rle
+from contour_rl.data.s3 import Place, S3Path
 from contour_rl.data.sample import Photo, Sample, Target
 
 FORMAT = Format("data set", "dataset.json", version=2)
@@ -58,25 +59,26 @@ def set_of(split: str) -> str:
     return split.rpartition("/")[0] or split
 
 
-def write_dataset(folder: Path, photos: Iterable[Sequence[Sample]]) -> None:
+def write_dataset(folder: Place, photos: Iterable[Sequence[Sample]]) -> None:
     """Store `photos`, each given as all of its samples. Memory holds one row group at a time."""
-    require_vacant(folder)
     rows = map(_to_row, photos)
-    with staged(folder) as draft:
+    with staged(folder, FORMAT.manifest, replace=False) as draft:
         with pq.ParquetWriter(draft / TABLE, SCHEMA, use_dictionary=False, write_statistics=False) as writer:
             while batch := list(islice(rows, PHOTOS_PER_ROW_GROUP)):
                 writer.write_table(pa.Table.from_pylist(batch, SCHEMA))
-        FORMAT.write(draft)
+        FORMAT.write(draft, digest=digest([draft / TABLE]))
 
 
 class Dataset:
     """Samples are numbered in stored order. Only a few numbers for each stay in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        FORMAT.read(folder)
+    def __init__(self, folder: Place) -> None:
+        self.digest: str = FORMAT.read(folder).get("digest", "")
         self.folder = folder
+        local = folder.cached([TABLE]) if isinstance(folder, S3Path) else folder
+        self._reading = threading.Lock()
         try:
-            self._file = pq.ParquetFile(folder / TABLE)
+            self._file = pq.ParquetFile(local / TABLE)
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"{folder / TABLE} can't be read: {error}") from None
         fields = [f"expressions.list.element.{name}" for name in ("split", "targets", "masked", "crowds")]
@@ -107,7 +109,9 @@ class Dataset:
             photo = int(self.photo_of[number])
             if photo not in photos:
                 group, row = divmod(photo, PHOTOS_PER_ROW_GROUP)
-                photos[photo] = _from_row(self._row_group(group).slice(row, 1).to_pylist()[0])
+                with self._reading:
+                    table = self._row_group(group)
+                photos[photo] = _from_row(table.slice(row, 1).to_pylist()[0])
             samples.append(photos[photo][number - self._first_sample[photo]])
         return samples
 

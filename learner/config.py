@@ -10,10 +10,10 @@ from contour_rl.data.settings import Settings
 
 
 class LearnerConfig(Settings):
-    workers: PositiveInt = 1
-    """DeepSpeed ranks, each with a GPU where there are any."""
-    tokens_per_micro_batch: PositiveInt = 2048
-    """Bounds memory. A photo and its expressions are never split."""
+    workers: PositiveInt | None = None
+    """DeepSpeed ranks, each with a GPU where there are any. The default [follows](clusters.md#placement) from them."""
+    tokens_per_micro_batch: PositiveInt | None = None
+    """Bounds memory. The default is 2,048, or 1,024 on a GPU under 36 GB. A photo's expressions are never split."""
     vlim_rate: NonNegativeFloat = 2e-6
     """The peak learning rate of the VLIM."""
     contour_rate: NonNegativeFloat = 1e-5

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from contour_rl.data.errors import UserError
 from contour_rl.learner.config import LearnerConfig
 from contour_rl.learner.muon import orthogonalised
 from contour_rl.policy.device import join_process_group
@@ -85,26 +84,28 @@ class Engine:
             backward(0 * torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum())
             yield backward
 
-    def step(self, rates: Mapping[str, float]) -> dict[str, float]:
-        """Update the weights. Gives each branch's gradient norm before clipping."""
+    def step(self, rates: Mapping[str, float]) -> dict[str, float] | None:
+        """Update the weights, and give each branch's gradient norm before clipping.
+
+        If the gradient is not finite on any rank, nothing changes on any, and there are no norms.
+        """
         for group in self._adam.param_groups:
             group["lr"] = rates[group["name"]]
         self._norms = {}
         with orthogonalised(self._muon_matrices, rates):
             self._engine.step()
-        if self._engine.optimizer.overflow:
-            raise UserError("the gradient is not finite: lower learner.vlim_rate or learner.contour_rate")
-        return self._norms
+        return None if self._engine.optimizer.overflow else self._norms
 
     def state(self) -> dict[str, Tensor]:
         """Whole weights and moments, which load at any number of ranks. Every rank must call this."""
         state = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
+        state["adam_steps"] = next(iter(self._adam.state.values()))["step"]
         for name, parameter in self.parameters.items():
             for moment in MOMENTS:
                 state[f"{moment}/{name}"] = zero.safe_get_full_optimizer_state(parameter, moment)
         return state
 
-    def restore(self, state: Mapping[str, Tensor], steps_taken: int) -> None:
+    def restore(self, state: Mapping[str, Tensor]) -> None:
         with self.accumulate():  # DeepSpeed finds Adam's state only in its first step.
             pass
         self.step({group["name"]: 0.0 for group in self._adam.param_groups})
@@ -114,7 +115,7 @@ class Engine:
             for moment in MOMENTS:
                 zero.safe_set_full_optimizer_state(parameter, state[f"{moment}/{name}"], moment)
         for shard in self._adam.state.values():
-            shard["step"].fill_(steps_taken)
+            shard["step"].copy_(state["adam_steps"])
 
     def _clip(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """DeepSpeed steps one branch at a time, and this rank holds one shard of its gradient."""

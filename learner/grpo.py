@@ -1,5 +1,6 @@
 """The DECT-GRPO loss: a clipped surrogate on the answer's tokens, and another on the contour's actions."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from contour_rl.data.sample import Sample
 from contour_rl.data.tally import Tally
 from contour_rl.learner.advantages import Advantages, advantages
 from contour_rl.learner.config import GrpoConfig
+from contour_rl.policy.device import sum_over_ranks
 from contour_rl.policy.model import Policy, is_base, is_lora
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import read_out
@@ -74,7 +76,9 @@ class Grpo:
             for group, view, score in zip(groups, views, scores, strict=True):
                 items.append(Experience(group, view, advantages(group, score, self.config.estimator)))
                 _describe(items[-1], score, tally)
-        self._rollouts = sum(len(item.group.rollouts) for item in items)
+                tally.add("rollout/staleness", step - 1 - group.version)
+                tally.add("batch/checksum", zlib.crc32(group.sample.id.encode()))
+        self._rollouts = sum_over_ranks(sum(len(item.group.rollouts) for item in items), self.policy.device)
         return [item for item in items if item.teaches_grounding or item.teaches_contours]
 
     def loss(self, items: Sequence[Experience], tally: Tally) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from contour_rl.policy.model import Policy, Weights
 from contour_rl.policy.tensors import save_tensors
 
 STATE = "state.safetensors"
+ROOMY_GPU = 36 * 2**30
 
 
 class Item(Protocol):
@@ -46,7 +48,7 @@ class Objective(Protocol):
         """Be told that the weights are now those after `step`."""
 
     def prepare(self, step: int, batch: Any, tally: Tally) -> Sequence[Item]:
-        """The items worth a pass. Every rank is given the whole batch, so each knows the step's counts."""
+        """The items worth a pass. `batch` is this rank's share of the step, and every rank must call this."""
 
     def loss(self, items: Sequence[Any], tally: Tally) -> Tensor:
         """These items' part of the step's loss, so that the parts simply add."""
@@ -57,18 +59,22 @@ class Learner:
         self.objective, self.config, self.steps = objective, config, steps
         self.policy = objective.policy
         self.engine = Engine(self.policy, objective.branches(), config)
+        device = self.policy.device
+        cramped = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < ROOMY_GPU
+        self._budget = config.tokens_per_micro_batch or (1024 if cramped else 2048)
 
     def update(self, step: int, batch: Any) -> Tally:
         tally = Tally()
         items = self.objective.prepare(step, batch, tally)
         rows = [[items[index] for index in run] for run in photo_runs(item.sample for item in items)]
         lengths = [self._tokens(row) for row in rows]
-        share = micro_batches(lengths, self.config.tokens_per_micro_batch, dist.get_rank(), dist.get_world_size())
         with self.engine.accumulate() as backward:
-            for chosen in share:
+            for chosen in micro_batches(lengths, self._budget):
                 backward(self.objective.loss([item for row in chosen for item in rows[row]], tally))
         rates = self.config.rates(step, self.steps) | dict.fromkeys(self.objective.frozen(step), 0.0)
-        for branch, norm in self.engine.step(rates).items():
+        norms = self.engine.step(rates)
+        tally.add("learner/skipped", norms is None)
+        for branch, norm in (norms or {}).items():
             tally.add(f"grad_norm/{branch}", norm)
             tally.add(f"rate/{branch}", rates[branch])
         self.objective.reach(step)
@@ -87,7 +93,7 @@ class Learner:
                 save_tensors({name: tensor.to("cpu", copy=True) for name, tensor in state.items()}, draft / STATE)
 
     def restore(self, folder: Path, step: int) -> None:
-        self.engine.restore(load_file(folder / STATE), step)
+        self.engine.restore(load_file(folder / STATE))
         self.objective.reach(step)
 
     def _tokens(self, row: Sequence[Item]) -> int:

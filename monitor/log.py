@@ -1,6 +1,7 @@
 """A run's figures, step by step: metrics.jsonl and TensorBoard scalars."""
 
 import json
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,11 @@ class MetricsLog:
         self._rows.write(json.dumps({"step": step, **figures}).encode() + b"\n")
         values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
         self._event(step, summary=Summary(value=values))
+
+    def flush(self) -> None:
+        """Before a checkpoint, which must never be ahead of the log."""
+        os.fsync(self._rows)
+        self._events.flush()
 
     def close(self) -> None:
         self._rows.close()

@@ -35,7 +35,7 @@ def load_policy(
     config = read_config(model).model_copy(update=dict(sizes or {}))
     folders, base = locate(model), torch.float32 if exact_base else dtype
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         if not folders:
             policy = untrained_policy(config, base)
         elif len(folders) == 2:

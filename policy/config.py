@@ -78,6 +78,11 @@ class ModelConfig(Architecture):
     contour_steps: int = 0
     """Stage II steps that the contour head has had. With none, it has no stored weights."""
 
+    @property
+    def trained_sizes(self) -> tuple[str, ...]:
+        """The beginnings of the keys of `Architecture` that the model has been trained with."""
+        return ("lora", "max_patches") * self.has_adapter + ("contour",) * (self.contour_steps > 0)
+
 
 TINY_CONFIG = ModelConfig(
     vision={

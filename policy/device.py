@@ -27,3 +27,11 @@ def join_process_group(device: torch.device, rank: int = 0, world: int = 1, rend
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend, rendezvous, rank=rank, world_size=world)
+
+
+def sum_over_ranks(count: int, device: torch.device) -> int:
+    """Every rank must call this."""
+    total = torch.tensor(count, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return int(total)

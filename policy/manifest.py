@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import Format, read_json
+from contour_rl.data.s3 import Place
 from contour_rl.data.settings import flatten
 from contour_rl.policy.config import TINY_CONFIG, UNTRAINED, Architecture, ModelConfig
 from contour_rl.policy.names import locate
@@ -50,14 +51,14 @@ def settle(model: str, asked: Architecture) -> Architecture:
     """The model's own sizes, under those that `asked` sets. A part that has been trained can't change."""
     own = read_config(model)
     sizes, changes = own.model_dump(include=set(Architecture.model_fields)), asked.model_dump(exclude_unset=True)
-    before, trained = dict(flatten(sizes)), {"contour": own.contour_steps > 0, "lora": own.has_adapter}
+    before = dict(flatten(sizes))
     for key, value in flatten(changes):
-        if value != before[key] and any(key.startswith(part) for part in trained if trained[part]):
+        if value != before[key] and key != "max_patches" and key.startswith(own.trained_sizes):
             raise UserError(f"{model} was trained with architecture.{key}={before[key]}, not {value}: set it back")
     return Architecture(**sizes | changes | {"contour": sizes["contour"] | changes.get("contour", {})})
 
 
-def require_contour_head(model: str, data: Path | None = None) -> None:
+def require_contour_head(model: str, data: Place | None = None) -> None:
     config = read_config(model)
     if not config.contour_steps:
         small = config.vision["model_type"] == "dinov2"

@@ -42,8 +42,8 @@ class Policy(nn.Module):
         self.adapter = LoraConfig(
             r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules=LORA_TARGETS
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, wherever the model is.
+            torch.default_generator.manual_seed(seed)
             inject_adapter_in_model(self.adapter, self.vlim.language)
         for name, parameter in self.named_parameters():
             if is_lora(name):

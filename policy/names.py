@@ -1,4 +1,4 @@
-"""From what a user calls a model to its folders: `tiny`, a folder, a hub name, or TOWER+LANGUAGE."""
+"""From what a user calls a model to its folders: `tiny`, a folder, a hub name, an S3 address, or TOWER+LANGUAGE."""
 
 import os
 import re
@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from contour_rl.data.errors import UserError
+from contour_rl.data.folders import digest
+from contour_rl.data.s3 import SCHEME, S3Path, place
 from contour_rl.policy.config import TINY, UNTRAINED
 
 HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
@@ -28,11 +30,20 @@ def locate(model: str, *, weights: bool = True) -> list[Path]:
     if model == TINY:
         return [Path(__file__).with_name(TINY)]
     parts = _parts(model)
-    if not all(_path(part).is_dir() or _is_hub_name(part) for part in parts):
+    if not all(map(_may_exist, parts)):
         raise UserError(
             f"no model at {model}: give a folder such as RUN/final, a hub name, TOWER+LANGUAGE to assemble, or {TINY}"
         )
     return [_path(part).resolve() if _path(part).is_dir() else _download(part, weights) for part in parts]
+
+
+def files_of(folder: Path) -> list[Path]:
+    """All that loading may read."""
+    return sorted({path for pattern in EVERYTHING for path in folder.glob(pattern) if path.name[0] != "."})
+
+
+def fingerprint(model: str) -> str:
+    return digest(path for folder in locate(model) for path in files_of(folder))
 
 
 def _path(name: str) -> Path:
@@ -42,23 +53,25 @@ def _path(name: str) -> Path:
 def _parts(model: str) -> list[str]:
     """A folder's own name may hold a plus, as `refcoco+` does."""
     splits = ([model[: plus.start()], model[plus.end() :]] for plus in re.finditer(r"(?<=.)\+(?=.)", model))
-    pairs = (pair for pair in splits if all(_path(part).is_dir() or _is_hub_name(part) for part in pair))
-    return [model] if _path(model).is_dir() else next(pairs, [model])
+    pairs = (pair for pair in splits if all(map(_may_exist, pair)))
+    return [model] if _path(model).is_dir() or model.startswith(SCHEME) else next(pairs, [model])
 
 
-def _is_hub_name(name: str) -> bool:
+def _may_exist(name: str) -> bool:
     """A slip in `runs/one` must not be sent to the hub."""
     match = HUB_NAME.fullmatch(name)
-    return match is not None and not Path(match[1]).exists()
+    return _path(name).is_dir() or name.startswith(SCHEME) or (match is not None and not Path(match[1]).exists())
 
 
 def _download(name: str, weights: bool) -> Path:
     """The cache is asked first, so a warm one needs no network, and every worker gets the same revision."""
+    files = EVERYTHING if weights else CONFIG
+    if isinstance(remote := place(name), S3Path):
+        return remote.cached(files)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
     def snapshot(*, cached: bool) -> Path:
-        files = EVERYTHING if weights else CONFIG
         return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*", local_files_only=cached))
 
     with suppress(OSError, ValueError):

@@ -37,10 +37,10 @@ class TorchEngine:
         pass
 
 
-def start_engine(name: str, policy: Policy, config: RolloutConfig, scratch: str) -> Engine:
+def start_engine(name: str, policy: Policy, config: RolloutConfig, scratch: Path) -> Engine:
     """`scratch` is a folder for the engine's files."""
     if name == "torch":
         return TorchEngine(policy, config)
     from contour_rl.rollout.vllm_engine import VllmEngine
 
-    return VllmEngine(policy, config, Path(scratch))
+    return VllmEngine(policy, config, scratch)

@@ -12,6 +12,7 @@ from contour_rl.data.answers import REFUSAL, box_count, decisions
 from contour_rl.data.records import Chunk, Contours, Group, Rollout
 from contour_rl.data.seeds import stream
 from contour_rl.policy.decoder import Decoded
+from contour_rl.policy.inspection import Inspectable
 from contour_rl.policy.model import Policy, Weights
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import read_out
@@ -21,7 +22,7 @@ from contour_rl.rollout.config import RolloutConfig
 from contour_rl.rollout.engines import Engine
 
 
-class RolloutWorker:
+class RolloutWorker(Inspectable):
     def __init__(self, policy: Policy, engine: Engine, config: RolloutConfig, seed: int) -> None:
         self.policy, self.engine, self.config, self.seed = policy, engine, config, seed
         self.version = 0

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +14,10 @@ from pydantic.fields import FieldInfo
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
 from contour_rl.data.errors import UserError
+from contour_rl.data.s3 import Place
 from contour_rl.data.settings import flatten
 from contour_rl.policy import names
+from contour_rl.policy.manifest import read_config
 
 PRESETS = Path(__file__).with_name("presets")
 REQUIRED = "???"
@@ -28,21 +31,37 @@ def load_config(kind: type[Config], source: str, overrides: Sequence[str] = ()) 
     if source in presets:
         given = {"preset": source}
     elif Path(source).is_file():
-        given = _read(Path(source))
+        given = dict(flatten(read_yaml(Path(source))))
     else:
         raise UserError(f"{source} is neither a YAML file nor a preset; the presets are: {', '.join(presets)}")
-    given |= map(_parse_override, overrides)
+    changes = dict(map(_parse_override, overrides))
+    given = _for_stage(given, kind, (given | changes).get("stage")) | changes
     if (preset := given.pop("preset", None)) is not None:
         if preset not in presets:
             raise UserError(f"preset: there is no {preset!r}; the presets are: {', '.join(presets)}")
-        section = "train." if kind is TrainRun else "stage1." if str(given.get("stage")) == "1" else "stage2."
-        base = _read(PRESETS / f"{preset}.yaml")
-        given = {key.removeprefix(section): value for key, value in base.items() if key.startswith(section)} | given
+        base = _for_stage(dict(flatten(read_yaml(PRESETS / f"{preset}.yaml"))), kind, given.get("stage"))
+        given = _for_model(base, given.get("model")) | given
     try:
         config = kind.model_validate(_nest(given, kind))
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
     return _with_absolute_paths(config)
+
+
+def _for_stage(values: Mapping[str, Any], kind: type[RunConfig], stage: object) -> dict[str, Any]:
+    """A file may have a section for each stage, as the presets do."""
+    own = "train." if kind is TrainRun else "stage1." if str(stage) == "1" else "stage2."
+    common = {key: value for key, value in values.items() if not key.startswith(("stage1.", "stage2.", "train."))}
+    return common | {key.removeprefix(own): value for key, value in values.items() if key.startswith(own)}
+
+
+def _for_model(preset: dict[str, Any], model: object) -> dict[str, Any]:
+    """A preset sizes only the parts that the model has not trained yet."""
+    trained: tuple[str, ...] = ()
+    if model not in (None, preset.get("model")) and any(key.startswith("architecture.") for key in preset):
+        with suppress(UserError):  # The run says what is wrong with it.
+            trained = tuple(f"architecture.{start}" for start in read_config(str(model)).trained_sizes)
+    return {key: value for key, value in preset.items() if not key.startswith(trained)}
 
 
 def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -65,10 +84,9 @@ class _Loader(yaml.CBaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """A YAML file's values under dotted keys."""
+def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _Loader) or {}
+        content = yaml.load(path.read_bytes(), yaml.CSafeLoader if typed else _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ", such as a tab: indent with spaces" if "cannot start" in str(error.problem) else ""
@@ -77,7 +95,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`")
-    return dict(flatten(content))
+    return content
 
 
 def _parse_override(text: str) -> tuple[str, str]:
@@ -123,17 +141,18 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{key} is not set: add {key}=..., or start from a preset"
+    if key == "cluster.address":
+        return f"{key} must be local, none, auto or HOST:PORT, not {error['input']!r}; a URL is for contour-rl submit"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     return f"{key}: {error['msg'].replace('Input', 'the value', 1)}, not {error['input']!r}"
 
 
+def absolute(location: Place) -> Place:
+    return location.resolve() if isinstance(location, Path) else location
+
+
 def _with_absolute_paths(config: Config) -> Config:
     """So that the run's own config.yaml means the same from any directory."""
-
-    def absolute(path: str | Path) -> Path:
-        return Path(path).expanduser().resolve()
-
-    model = names.absolute(config.model)
     data = config.data and absolute(config.data)
-    return config.model_copy(update={"out": absolute(config.out), "data": data, "model": model})
+    return config.model_copy(update={"out": absolute(config.out), "data": data, "model": names.absolute(config.model)})

@@ -12,6 +12,7 @@ from contour_rl.data.folders import require_vacant
 from contour_rl.data.generate import write_scenes
 from contour_rl.data.importers.job import Choices, Job
 from contour_rl.data.importers.sources import gather, read_sources, to_samples
+from contour_rl.data.s3 import Place
 from contour_rl.data.seeds import stream
 from contour_rl.data.store import Dataset, write_dataset
 from contour_rl.monitor.pictures import sample_sheet
@@ -20,7 +21,7 @@ from contour_rl.monitor.terminal import print_line, print_table, say, track
 SHEET_SAMPLES = 24
 
 
-def import_(sources: Sequence[Path], out: Path, **choices: Any) -> None:
+def import_(sources: Sequence[Path], out: Place, **choices: Any) -> None:
     require_vacant(out)
     with closing(Job(sources, Choices(**choices))) as job:
         photos = gather(track(read_sources(job), "Reading expressions"))
@@ -30,7 +31,7 @@ def import_(sources: Sequence[Path], out: Path, **choices: Any) -> None:
         print_line(f"Skipped {what}: {count:,}, first at {place}")
 
 
-def generate(out: Path, **given: int | None) -> None:
+def generate(out: Place, **given: int | None) -> None:
     if given["train"] == given["val"] == 0:
         raise UserError("--train and --val are both 0")
     say(f"Generating scenes in {out}")
@@ -38,10 +39,10 @@ def generate(out: Path, **given: int | None) -> None:
     _print_counts(Dataset(out))
 
 
-def show(dataset: Path, out: Path | None) -> None:
+def show(dataset: Place, out: Path | None) -> None:
     data = Dataset(dataset)
     _print_counts(data)
-    out = out or dataset / "sheet.png"
+    out = out or (dataset if isinstance(dataset, Path) else Path()) / "sheet.png"
     sample_sheet(data.load(stream("sheet", 0).permutation(len(data))[:SHEET_SAMPLES])).save(out, "PNG")
     print(f"A sheet of samples: {out}")
 

@@ -1,6 +1,7 @@
 """The commands eval and score."""
 
 import json
+import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain
@@ -10,6 +11,7 @@ import numpy as np
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import require_vacant, staged
+from contour_rl.data.s3 import Place
 from contour_rl.data.store import Dataset, is_training
 from contour_rl.evaluation.batches import batches
 from contour_rl.evaluation.metrics import judge
@@ -19,7 +21,7 @@ from contour_rl.monitor.pictures import worst_sheet
 from contour_rl.monitor.terminal import print_line, say, track
 from contour_rl.policy import names
 from contour_rl.policy.manifest import require_contour_head
-from contour_rl.scripts.outputs import file_name, output_folder, shown
+from contour_rl.scripts.outputs import file_name, new_folder, shown
 from contour_rl.scripts.tables import print_metrics, print_splits
 
 ALL = "all"
@@ -27,11 +29,12 @@ ALL = "all"
 
 def evaluate(
     checkpoint: str,
-    dataset: Path,
+    dataset: Place,
     split: Sequence[str],
     true_boxes: bool,
     workers: int | None,
-    out: Path | None,
+    cluster: str | None,
+    out: Place | None,
     as_json: bool,
 ) -> None:
     from contour_rl.cluster import evaluation
@@ -39,22 +42,30 @@ def evaluate(
     require_contour_head(checkpoint, dataset)
     data = Dataset(dataset)
     splits, numbers = _select(data, split)
-    out, report = _claim(out, "eval", as_json), Report(splits)
-    lines = []
-    with closing(evaluation.evaluate(names.absolute(checkpoint), batches(data, numbers), true_boxes, workers)) as found:
+    _require_usable(out)
+    report, lines = Report(splits), []
+    with closing(
+        evaluation.evaluate(names.absolute(checkpoint), batches(data, numbers), true_boxes, workers, cluster)
+    ) as found:
         for sample, prediction, outcome in track(found, "Evaluating", len(numbers)):
             report.add(sample, prediction, outcome)
             lines.append(to_line(sample, prediction))
     notes = [] if true_boxes else report.beyond_the_grammar() + report.beside_the_paper()
     _present(report, split, notes, as_json)
-    if out:
-        _write(out, report, {"checkpoint": checkpoint, "dataset": str(dataset), "true_boxes": true_boxes}, lines)
+    if out or not as_json:
+        _write(
+            out or new_folder("eval"),
+            report,
+            {"checkpoint": checkpoint, "dataset": str(dataset), "true_boxes": true_boxes},
+            lines,
+        )
 
 
-def score(predictions: Path, dataset: Path, split: Sequence[str], out: Path | None, as_json: bool) -> None:
+def score(predictions: Path, dataset: Place, split: Sequence[str], out: Place | None, as_json: bool) -> None:
     data = Dataset(dataset)
     splits, numbers = _select(data, split)
-    out, report, given = _claim(out, "score", as_json), Report(splits), PredictionFile(predictions)
+    _require_usable(out)
+    report, given = Report(splits), PredictionFile(predictions)
     for sample in track(chain.from_iterable(batches(data, numbers)), "Scoring", len(numbers)):
         prediction = given.take(sample)
         report.add(sample, prediction, judge(sample, prediction))
@@ -64,8 +75,8 @@ def score(predictions: Path, dataset: Path, split: Sequence[str], out: Path | No
     if given.blank:
         notes.append(f'{given.blank:,} predictions have only empty masks. Only "masks": [] says "no target".')
     _present(report, split, notes, as_json)
-    if out:
-        _write(out, report, {"predictions": str(predictions), "dataset": str(dataset)})
+    if out or not as_json:
+        _write(out or new_folder("score"), report, {"predictions": str(predictions), "dataset": str(dataset)})
 
 
 def _select(data: Dataset, asked: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -82,10 +93,13 @@ def _select(data: Dataset, asked: Sequence[str]) -> tuple[list[str], np.ndarray]
     return splits, np.sort(np.concatenate(numbers))
 
 
-def _claim(out: Path | None, command: str, as_json: bool) -> Path | None:
+def _require_usable(out: Place | None) -> None:
+    """Before the work, not after it."""
     if out:
         require_vacant(out)
-    return output_folder(out, command, as_json)
+    if isinstance(out, Path):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryDirectory(dir=out.parent).cleanup()
 
 
 def _present(report: Report, asked: Sequence[str], notes: Sequence[str], as_json: bool) -> None:
@@ -98,9 +112,9 @@ def _present(report: Report, asked: Sequence[str], notes: Sequence[str], as_json
         (say if as_json else print_line)(note)
 
 
-def _write(out: Path, report: Report, about: dict[str, object], predictions: Sequence[str] = ()) -> None:
+def _write(out: Place, report: Report, about: dict[str, object], predictions: Sequence[str] = ()) -> None:
     metrics = report.metrics()
-    with staged(out) as draft:
+    with staged(out, "metrics.json", replace=False) as draft:
         (draft / "metrics.json").write_text(json.dumps({**about, "splits": metrics}, indent=2) + "\n", encoding="utf-8")
         if predictions:
             (draft / "predictions.jsonl").write_text("".join(predictions), encoding="utf-8")

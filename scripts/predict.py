@@ -16,7 +16,7 @@ from contour_rl.monitor.overlays import instance_map, overlay
 from contour_rl.monitor.pictures import steps_strip
 from contour_rl.monitor.terminal import print_line, say, track
 from contour_rl.policy.manifest import require_contour_head
-from contour_rl.scripts.outputs import file_name, output_folder, shown
+from contour_rl.scripts.outputs import file_name, new_folder, shown
 
 
 def predict(checkpoint: str, image: Path, expressions: Sequence[str], out: Path | None, as_json: bool) -> None:
@@ -26,10 +26,10 @@ def predict(checkpoint: str, image: Path, expressions: Sequence[str], out: Path 
         with open_picture(image):  # A wrong name is refused before the model is loaded.
             pass
     require_contour_head(checkpoint)
-    out = output_folder(out, "predict", as_json)
     from contour_rl.policy import Segmenter
 
     segmenter = Segmenter.from_pretrained(checkpoint)
+    out = out or (None if as_json else new_folder("predict"))
     warnings.filterwarnings("ignore", f".*{AT_LIMIT}")  # It is said below, with the photo's name.
     stems, records, failures = Counter(path.stem for path in paths), [], []
     for path in track(paths, "Predicting", len(paths)):

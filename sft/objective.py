@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from contour_rl.data import answers
 from contour_rl.data.answers import Answer
+from contour_rl.data.records import Chunk
 from contour_rl.data.sample import Sample
 from contour_rl.data.seeds import stream
 from contour_rl.data.tally import Tally
+from contour_rl.policy.device import sum_over_ranks
 from contour_rl.policy.inference import answer_order, true_answers
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
@@ -63,15 +65,16 @@ class Supervised:
         if self.stage == 2:
             self.policy.contour.supervised_steps = self._earlier_steps + step
 
-    def prepare(self, step: int, batch: Sequence[Sample], tally: Tally) -> list[Lesson]:
+    def prepare(self, step: int, batch: Sequence[Chunk], tally: Tally) -> list[Lesson]:
         self._trains_vlim = not self.frozen(step)
         lessons = []
-        for slot, sample in enumerate(batch):
+        for slot, sample in (pair for chunk in batch for pair in enumerate(chunk.samples, chunk.first_slot)):
             (answer,), rng = true_answers(sample), stream("lesson", self.seed, step, slot)
             boxes = jitter(answers.to_boxes(answer), (step - 1) / self.config.jitter_steps, rng)
             lessons.append(Lesson(sample, [answer], boxes, int(rng.integers(2**63))))
-        self._decisions = sum(len(answers.decisions(lesson.answers[0])) for lesson in lessons)
-        self._instances = sum(len(sample.targets) for sample in batch)
+        device = self.policy.device
+        self._decisions = sum_over_ranks(sum(len(answers.decisions(lesson.answers[0])) for lesson in lessons), device)
+        self._instances = sum_over_ranks(sum(len(lesson.sample.targets) for lesson in lessons), device)
         return lessons
 
     def loss(self, lessons: Sequence[Lesson], tally: Tally) -> Tensor:

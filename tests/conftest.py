@@ -34,3 +34,19 @@ def one_rank():
     from contour_rl.learner.engine import join
 
     join(0, 1, "", torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory):
+    """The settings of a run whose epochs last under five steps."""
+    write_scenes(data := tmp_path_factory.mktemp("few") / "data", train=4, val=3, seed=98)
+    sizes = ["steps=24", "groups_per_step=8", "rollout.groups_per_chunk=4", "rollout.rollouts_per_group=4"]
+    return ["train", "tiny", f"data={data}", "eval_split=val", "checkpoint_every=4", "eval_every=10", *sizes]
+
+
+@pytest.fixture(scope="session")
+def unbroken(short_run, tmp_path_factory):
+    from support import run
+
+    run(*short_run, f"out={(out := tmp_path_factory.mktemp('unbroken'))}", "cluster.address=none")
+    return out

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -38,6 +39,19 @@ needs_vllm = pytest.mark.skipif(
 )
 
 
+def _namespaces_work():
+    script = "ip link add name a type veth peer name b && mount -t tmpfs none /mnt"
+    tools = all(map(shutil.which, ["strace", "ip", "unshare", "nsenter"]))
+    return (
+        tools and not subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "sh", "-c", script]).returncode
+    )
+
+
+needs_namespaces = pytest.mark.skipif(
+    not _namespaces_work(), reason="needs strace, iproute2 and the right to make network and mount namespaces"
+)
+
+
 def run(*arguments, **options):
     """The command, in a process of its own. It must succeed."""
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
@@ -58,15 +72,20 @@ def shaken(weights, part="", scale=0.02, seed=0):
     }
 
 
-def rollout_worker(engine="torch", scratch="", policy=None, seed=0, **settings):
+def rollout_worker(engine="torch", scratch=None, policy=None, seed=0, **settings):
     policy, config = policy or tiny(), RolloutConfig(vllm_cache_gb=0.1, **settings)
-    return RolloutWorker(policy, start_engine(engine, policy, config, str(scratch)), config, seed)
+    return RolloutWorker(policy, start_engine(engine, policy, config, scratch), config, seed)
 
 
 def scored(worker, samples, estimator="vertex", step=1):
     """A batch as the learner is given it."""
     groups, views = worker.roll_out(Chunk(step, 0, samples))
     return [(groups, views, RewardWorker(ScoringConfig(), estimator).score(groups))]
+
+
+def as_batch(samples):
+    """A batch as a supervised stage is given it."""
+    return [Chunk(1, 0, samples)]
 
 
 def photo_of(image, name="photo"):

@@ -2,11 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from support import needs_vllm
 
 from contour_rl.cluster.config import SftRun, TrainRun
-from contour_rl.cluster.placement import Placement, choose_engine, place
 from contour_rl.data.errors import UserError
+from contour_rl.policy.manifest import settle
 from contour_rl.scripts import reference
 from contour_rl.scripts.configs import PRESETS, load_config
 
@@ -54,6 +53,12 @@ def test_the_paper_preset_takes_the_papers_values_and_says_where_each_is_from():
         load_config(SftRun, "paper")
 
 
+def test_a_preset_leaves_trained_parts_their_sizes_and_a_copy_of_it_is_a_config(tmp_path):
+    assert settle("tiny", load_config(SftRun, "paper", ["data=d", "model=tiny"]).architecture).lora_rank == 8
+    (tmp_path / "mine.yaml").write_text((PRESETS / "small.yaml").read_text())
+    assert load_config(SftRun, str(tmp_path / "mine.yaml"), ["stage=1"]) == load_config(SftRun, "small", ["stage=1"])
+
+
 def test_sizes_can_be_set_from_the_command_line():
     config = load_config(SftRun, "small", ["architecture.contour.stem=[8,16]"])
     assert (config.architecture.contour.stem, config.architecture.contour.channels) == ((8, 16), 32)
@@ -73,7 +78,9 @@ def test_the_stage_picks_the_presets_section():
         ("steps=-1", "steps: the value should be greater than 0"),
         ("learner.vlim_rate=nan", "learner.vlim_rate: the value should be a finite number"),
         ("rollout.engine=sglang", "rollout.engine: the value should be 'auto', 'vllm' or 'torch', not 'sglang'"),
-        ("rollout.workers=9", "lower rollout.groups_per_chunk"),
+        ("rollout.workers=17", "leave some idle"),
+        ("cluster.address=http://head:8265", "a URL is for contour-rl submit"),
+        ("out=gs://bucket/run", "neither a path nor an s3:// address"),
         ("steps", "not of the form key=value"),
     ],
 )
@@ -100,26 +107,6 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(UserError, match=message):
         load_config(TrainRun, str(tmp_path / "run.yaml"))
-
-
-@pytest.mark.parametrize(("gpus", "learners", "rollouts"), [(1, 1, 1), (1, 1, 3), (2, 2, 2), (4, 3, 5), (8, 4, 4)])
-def test_the_workers_fit_on_the_gpus_and_no_two_ranks_share_one(gpus, learners, rollouts):
-    placement = place(gpus, learners, rollouts)
-    assert placement.learner_gpus > 0.5
-    room = [1 - placement.learner_gpus] * learners + [1] * (gpus - learners)
-    assert sum(int(free / placement.rollout_gpus + 1e-9) for free in room) >= rollouts
-
-
-def test_more_ranks_than_gpus_is_refused():
-    with pytest.raises(UserError, match=r"learner\.workers is 2"):
-        place(1, 2)
-
-
-@needs_vllm
-def test_vllm_is_the_default_only_where_rollouts_have_their_own_gpu():
-    placements = (Placement(0), place(1, 1, 1), place(2, 1, 1))
-    assert [choose_engine(TrainRun(model="tiny"), one) for one in placements] == ["torch", "torch", "vllm"]
-    assert choose_engine(TrainRun(model="tiny", precision="fp32"), placements[-1]) == "torch"
 
 
 def test_the_reference_page_is_what_the_schema_gives():

@@ -56,6 +56,16 @@ def test_a_data_set_is_never_overwritten_or_left_half_written(scenes, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_folder_that_appears_during_an_import_is_not_replaced(tmp_path):
+    def slow():
+        write_dataset(tmp_path / "data", [scene_samples("val", 0, 0)])
+        yield scene_samples("train", 0, 0)
+
+    with pytest.raises(UserError, match="already exists"):
+        write_dataset(tmp_path / "data", slow())
+    assert Dataset(tmp_path / "data").splits == ["val"]
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "dataset.json").write_text(json.dumps({"format": "contour-rl data set", "version": 9}))
     with pytest.raises(UserError, match="format version 9"):

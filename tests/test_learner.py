@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import mixed_samples, rollout_worker, scored, tiny
+import torch.distributed as dist
+from support import as_batch, mixed_samples, rollout_worker, scored, tiny
 
-from contour_rl.data.errors import UserError
+from contour_rl.data.records import Chunk
+from contour_rl.data.sample import photo_runs
 from contour_rl.data.tally import Tally
 from contour_rl.learner.batching import micro_batches
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
@@ -34,20 +36,25 @@ def objective_of(case):
 
 
 def batch_of(case):
+    """A chunk for each photo."""
     samples = mixed_samples()
     if case in ("stage 1", "stage 2"):
-        return samples
+        return [Chunk(1, run[0], [samples[slot] for slot in run]) for run in photo_runs(samples)]
     if case == "one rank has no contours":
         samples = [samples[0], replace(samples[2], targets=())]
     ((groups, views, scores),) = scored(rollout_worker(rollouts_per_group=4), samples)
     keep = {"one photo has a signal": 1, "no signal": 0}.get(case, len(scores))
     scores[keep:] = [replace(score, rewards=0 * score.rewards, gains=0 * score.gains) for score in scores[keep:]]
-    return [(groups, views, scores)]
+    return [tuple([own[slot] for slot in run] for own in (groups, views, scores)) for run in photo_runs(samples)]
+
+
+def share_of(case):
+    return batch_of(case)[dist.get_rank() :: dist.get_world_size()]
 
 
 def deepspeed_step(case, budget):
     learner = Learner(objective_of(case), config_of(budget), steps=10)
-    return learner.update(1, batch_of(case)).means(), {k: v.clone() for k, v in learner.engine.state().items()}
+    return learner.update(1, share_of(case)).means(), {k: v.clone() for k, v in learner.engine.state().items()}
 
 
 def assert_matches_plain_pytorch(case, figures, state):
@@ -79,7 +86,7 @@ def test_one_rank_matches_plain_pytorch_however_the_batch_is_split(one_rank, cas
 
 
 def three_steps(folder, *, resume=False, muon=False):
-    learner, batch = Learner(objective_of("stage 3"), config_of(muon=muon), steps=10), batch_of("stage 3")
+    learner, batch = Learner(objective_of("stage 3"), config_of(muon=muon), steps=10), share_of("stage 3")
     if resume:
         learner.restore(folder / "saved", 2)
     else:
@@ -90,14 +97,26 @@ def three_steps(folder, *, resume=False, muon=False):
     return torch.cat([weight.flatten() for weight in learner.weights().values()])
 
 
+def with_a_bad_step(bad):
+    """The state before and after a step whose gradient is not finite on some rank, and after the next."""
+    learner, batch, states = Learner(objective_of("stage 1"), config_of(muon=True), steps=10), share_of("stage 1"), []
+    for step in (1, 2, 3):
+        factor = torch.nan if bad and step == 2 else 1
+        with learner.policy.vlim.projector.register_forward_hook(lambda *call, factor=factor: call[2] * factor):
+            skipped = learner.update(step, batch).means()["learner/skipped"]
+        states.append((skipped, {name: tensor.clone() for name, tensor in learner.engine.state().items()}))
+    return states
+
+
 def _rank_main(rank, folder):
     torch.set_num_threads(1)
     join(rank, 2, (folder / "store").as_uri(), torch.device("cpu"))
     results = {case: deepspeed_step(case, budget=1) for case in CASES}
     results["muon"] = three_steps(folder, muon=True)
+    results["skipping"] = with_a_bad_step(bad=rank == 1)
     results["three steps"] = three_steps(folder)
     torch.save(results, folder / f"{rank}.pt")
-    torch.distributed.destroy_process_group()
+    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -130,16 +149,17 @@ def test_stage_two_freezes_the_vlim_when_told(one_rank):
     learner, changed = Learner(objective, config_of(weight_decay=0.05), steps=10), []
     for step in (1, 2):
         before = learner.weights()
-        learner.update(step, mixed_samples())
+        learner.update(step, as_batch(mixed_samples()))
         changed.append({name.split(".")[0] for name, new in learner.weights().items() if not new.equal(before[name])})
     assert changed == [{"vlim", "contour"}, {"contour"}]
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run(one_rank):
-    learner = Learner(objective_of("stage 1"), config_of(), steps=10)
-    learner.policy.vlim.projector[1].bias.data.fill_(torch.nan)
-    with pytest.raises(UserError, match="not finite"):
-        learner.update(1, mixed_samples())
+def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(two_ranks):
+    for results in two_ranks[1]:
+        skipped, (before, after, following) = zip(*results["skipping"], strict=True)
+        torch.testing.assert_close(after, before, atol=0, rtol=0)
+        assert (skipped, following["adam_steps"]) == ((0, 1, 0), 2)
+        assert all(tensor.isfinite().all() for tensor in following.values())
 
 
 def test_the_rates_warm_up_and_then_follow_a_cosine():
@@ -150,11 +170,7 @@ def test_the_rates_warm_up_and_then_follow_a_cosine():
 @pytest.mark.parametrize("seed", range(10))
 def test_micro_batches_hold_every_row_once_within_the_budget(seed):
     rng = np.random.default_rng(seed)
-    lengths, world = rng.integers(10, 700, rng.integers(0, 30)).tolist(), int(rng.integers(1, 5))
-    shares = [micro_batches(lengths, 600, rank, world) for rank in range(world)]
-    batches = [batch for share in shares for batch in share]
+    lengths = rng.integers(10, 700, rng.integers(0, 30)).tolist()
+    batches = micro_batches(lengths, 600)
     assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
     assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= 600 for batch in batches)
-    assert np.ptp([sum(lengths[row] for batch in share for row in batch) for share in shares]) <= max(
-        lengths, default=0
-    )

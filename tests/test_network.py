@@ -7,13 +7,14 @@ besides loopback, as a real machine does, but nothing behind it.
 import ipaddress
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
-from support import COMMAND, needs_vllm
+from support import COMMAND, needs_namespaces, needs_vllm
 
-from contour_rl.cluster.offline import SWITCHES
+from contour_rl.cluster.offline import LOOPBACK, QUIET
+
+pytestmark = needs_namespaces
 
 NAMESPACE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 SETUP = (
@@ -23,18 +24,9 @@ SETUP = (
 CALL = re.compile(r'(\w+)\(.*sa_family=AF_INET6?,.*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _tools():
-    if (
-        not all(map(shutil.which, ["strace", "ip", "unshare"]))
-        or subprocess.run([*NAMESPACE, "sh", "-c", SETUP]).returncode
-    ):
-        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
-
-
 def traced(command, folder):
     """The calls that name an internet address: those on loopback, and the others."""
-    environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
+    environment = {name: value for name, value in os.environ.items() if name not in QUIET | LOOPBACK}
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", folder / "trace"]
     done = subprocess.run(
         [*NAMESPACE, "sh", "-c", f'{SETUP} && "$@"', "-", *strace, *command],

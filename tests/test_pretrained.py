@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
 from PIL import Image
-from support import mixed_samples, needs_vllm, photo_of, rollout_worker
+from support import as_batch, mixed_samples, needs_vllm, photo_of, rollout_worker
 from transformers import AutoModel, AutoModelForCausalLM, Qwen2Tokenizer
 
 from contour_rl.cluster.config import SftRun
@@ -227,7 +227,7 @@ def test_an_assembled_model_trains_its_new_rows_alone_and_saves_them(one_rank, t
     assert len(before[0][-new:].unique(dim=0)) == new
 
     learner = Learner(Supervised(policy, SftConfig(), 1, 0), LearnerConfig(vlim_rate=3e-3, warmup_steps=0), 6)
-    losses = [learner.update(step, mixed_samples()).means()["loss/cross_entropy"] for step in range(1, 7)]
+    losses = [learner.update(step, as_batch(mixed_samples())).means()["loss/cross_entropy"] for step in range(1, 7)]
     assert losses[-1] < losses[0] - 1
     learner.export(tmp_path / "saved")
     saved = load_policy(str(tmp_path / "saved"), CPU)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from running import rows, weights
 from support import COMMAND, mixed_samples, needs_vllm, printed, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -24,15 +24,6 @@ STEPS = 6
 
 def settings(data, out, *more):
     return [f"data={data}", f"out={out}", f"steps={STEPS}", "eval_split=val", "expressions_per_image=2", *more]
-
-
-def rows(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-def weights(out):
-    files = (out / "final").glob("*.safetensors")
-    return {f"{path.stem}.{name}": tensor for path in files for name, tensor in load_file(path).items()}
 
 
 @pytest.fixture(scope="module")
@@ -93,14 +84,7 @@ def test_ctrl_c_leaves_no_process_and_the_resumed_run_ends_as_one_never_stopped(
 
     assert f"from step {stopped_at}" in run(*arguments, "cluster.address=none").stderr
     assert [row["reward/mean"] for row in rows(tmp_path)] == [row["reward/mean"] for row in rows(demo[0])]
-    torch.testing.assert_close(weights(tmp_path), weights(demo[0]), atol=1e-6, rtol=0)
-
-
-def test_two_rollout_workers_and_two_ranks_make_the_same_run_as_one_of_each(demo, scenes, tmp_path):
-    run("train", "tiny", *settings(scenes, tmp_path, "rollout.workers=2", "learner.workers=2", "scoring.workers=2"))
-    for ours, theirs in zip(rows(tmp_path)[:2], rows(demo[0]), strict=False):
-        for name in ("reward/mean", "grad_norm/vlim", "grad_norm/contour"):
-            assert ours[name] == pytest.approx(theirs[name], rel=0.02), name
+    torch.testing.assert_close(weights(tmp_path), weights(demo[0]), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=needs_vllm)])

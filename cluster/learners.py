@@ -1,0 +1,67 @@
+"""The learner's ranks, addressed as one."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from contour_rl.cluster import roles
+from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.evaluation import judged
+from contour_rl.cluster.hosts import Call, Hosts, deliver_model
+from contour_rl.cluster.plan import Plan
+from contour_rl.data.records import Prediction
+from contour_rl.data.sample import Sample
+from contour_rl.data.tally import Tally
+from contour_rl.evaluation.metrics import Metrics, summarise
+
+
+class Learners:
+    def __init__(self, hosts: Hosts, config: SftRun | TrainRun, plan: Plan) -> None:
+        """The ranks start in the background."""
+        self.hosts = hosts
+        self.ranks = [hosts.spawn(f"learner rank {rank}", seat) for rank, seat in enumerate(plan.learners)]
+        models = [deliver_model(hosts, worker, config.model) for worker in self.ranks]
+        rendezvous = hosts.rendezvous(self.ranks)
+        self._starting = [
+            hosts.build(worker, roles.learner, config, model, rank, len(self.ranks), rendezvous)
+            for rank, (worker, model) in enumerate(zip(self.ranks, models, strict=True))
+        ]
+
+    def await_start(self) -> None:
+        self.hosts.wait(self._starting, starting=True)
+
+    def update(self, step: int, chunks: Sequence[Any]) -> Tally:
+        """The chunks are dealt out, so each travels to one rank alone."""
+        shares = (list(chunks[rank :: len(self.ranks)]) for rank in range(len(self.ranks)))
+        calls = [
+            self.hosts.call(worker, "update", step, share) for worker, share in zip(self.ranks, shares, strict=True)
+        ]
+        return Tally(self.hosts.results(calls))
+
+    def weights(self) -> Call:
+        return self.hosts.call(self.ranks[0], "weights")
+
+    def evaluate(self, batches: Iterable[list[Sample]]) -> Metrics:
+        return summarise([outcome for *_, outcome in judged(self.hosts, self.ranks, batches)])
+
+    def predict(self, samples: list[Sample]) -> list[Prediction]:
+        return self.first("predict", samples)
+
+    def export(self, into: Path) -> None:
+        """Write the model into a folder on the driver's node."""
+        self.first("export", folder := self.ranks[0].scratch / "model")
+        self.hosts.collect(self.ranks[0], folder, into)
+
+    def save(self, into: Path) -> None:
+        self.all("save", folder := self.ranks[0].scratch / "state")
+        self.hosts.collect(self.ranks[0], folder, into)
+
+    def restore(self, folder: Path, step: int) -> None:
+        copies = [self.hosts.deliver(worker, sorted(folder.iterdir())) for worker in self.ranks]
+        self.hosts.wait([self.hosts.call(w, "restore", copy, step) for w, copy in zip(self.ranks, copies, strict=True)])
+
+    def first(self, method: str, *args: Any) -> Any:
+        return self.hosts.results([self.hosts.call(self.ranks[0], method, *args)])[0]
+
+    def all(self, method: str, *args: Any) -> list[Any]:
+        return self.hosts.results([self.hosts.call(rank, method, *args) for rank in self.ranks])

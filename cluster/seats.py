@@ -1,0 +1,68 @@
+"""A plan's seats, as a Ray placement group."""
+
+import time
+from collections import Counter
+
+import ray
+from ray.util import placement_group, placement_group_table, remove_placement_group
+
+from contour_rl.cluster.plan import Plan
+from contour_rl.data.errors import UserError
+from contour_rl.monitor.terminal import say
+
+GRACE_SECONDS = 3
+"""Ray takes a moment to place a group, and to free what the last one held."""
+
+
+class Seats:
+    def __init__(self, plan: Plan, wait_seconds: float) -> None:
+        """Ranks on GPUs are packed, for their collectives. Without GPUs, workers are spread, for the cores."""
+        bundles = [{"CPU": 1.0, "GPU": 1.0} if seat < plan.gpus else {"CPU": 1.0} for seat in range(plan.seats)]
+        self.plan, self.group = plan, placement_group(bundles, "PACK" if plan.gpus else "SPREAD")
+        try:
+            self._await(wait_seconds)
+        except BaseException:
+            self.close()
+            raise
+        placed = placement_group_table(self.group)["bundles_to_node_id"]
+        self.nodes: list[str] = [placed[seat] for seat in range(plan.seats)]
+        self._records = {node["NodeID"]: node for node in ray.nodes()}
+
+    def close(self) -> None:
+        remove_placement_group(self.group)
+
+    def address(self, seat: int) -> str:
+        return self._records[self.nodes[seat]]["NodeManagerAddress"]
+
+    def threads(self, seat: int) -> int:
+        """An equal share of its node's cores."""
+        node = self._records[self.nodes[seat]]
+        cores = int(node["Labels"].get("cores") or node["Resources"]["CPU"])
+        return max(1, cores // Counter(self.nodes)[node["NodeID"]])
+
+    def lost_nodes(self) -> list[str]:
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return sorted({self.address(seat) for seat, node in enumerate(self.nodes) if node not in alive})
+
+    def _await(self, seconds: float) -> None:
+        fits = not self._missing(ray.cluster_resources())
+        if self.group.wait(GRACE_SECONDS if fits else 0.1) or (fits and not seconds and self.group.wait(30)):
+            return
+        lack = self._missing(ray.available_resources()) or "a node with both a GPU and a core free"
+        problem = f"the plan is {self.plan.describe()}, and the cluster lacks {lack}"
+        if seconds:
+            say(f"Waiting up to {seconds:.0f} s for resources: {problem}.")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if self.group.wait(1):  # In short spells, so that Ctrl-C is heard.
+                return
+        raise UserError(
+            problem + (": add them, ask for fewer workers, or raise cluster.wait_seconds" if seconds else "")
+        )
+
+    def _missing(self, resources: dict[str, float]) -> str:
+        needs = (
+            (kind, need, int(resources.get(kind, 0)))
+            for kind, need in (("GPU", self.plan.gpus), ("CPU", self.plan.seats))
+        )
+        return " and ".join(f"{need - own} of its {need} {kind}s" for kind, need, own in needs if own < need)

@@ -1,0 +1,113 @@
+"""Folders on S3. It has no rename and no append, so files are worked on locally, and travel whole."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from contour_rl.data.errors import UserError
+
+SCHEME = "s3://"
+
+
+@dataclass(frozen=True)
+class S3Path:
+    key: str
+    """With the bucket in front."""
+
+    def __str__(self) -> str:
+        return SCHEME + self.key
+
+    def __truediv__(self, name: str) -> "S3Path":
+        return S3Path(f"{self.key}/{name}")
+
+    def files(self) -> dict[str, Any]:
+        """pyarrow's record of every file below this folder, by its relative path."""
+        from pyarrow import fs
+
+        found = self._system.get_file_info(fs.FileSelector(self.key, allow_not_found=True, recursive=True))
+        return {info.path.removeprefix(f"{self.key}/"): info for info in found if info.is_file}
+
+    def is_file(self) -> bool:
+        return self._system.get_file_info(self.key).is_file
+
+    def read_bytes(self) -> bytes:
+        with self._system.open_input_stream(self.key, compression=None) as file:
+            return file.read()
+
+    def write_bytes(self, content: bytes) -> None:
+        with self._system.open_output_stream(self.key, compression=None) as file:
+            file.write(content)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._system.delete_file((self / name).key)
+
+    def upload(self, file: Path) -> None:
+        """An object appears whole, or not at all."""
+        from pyarrow import fs
+
+        fs.copy_files(str(file), self.key, source_filesystem=fs.LocalFileSystem(), destination_filesystem=self._system)
+
+    def download(self, file: Path) -> None:
+        from pyarrow import fs
+
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{uuid.uuid4().hex}")
+        try:
+            fs.copy_files(self.key, str(draft), self._system, fs.LocalFileSystem())
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def replace_with(self, folder: Path, manifest: str) -> None:
+        """The manifest goes first and comes back last, so a folder that has one is whole."""
+        old, new = self.files(), sorted(path.name for path in folder.iterdir())
+        self.remove(sorted(old.keys() - (set(new) - {manifest}), key=lambda name: name != manifest))
+        for name in sorted(new, key=lambda name: name == manifest):
+            (self / name).upload(folder / name)
+
+    def cached(self, patterns: Sequence[str]) -> Path:
+        """A local copy of the files that match, which is brought up to date."""
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = home / "contour-rl/s3" / hashlib.sha256(self.key.encode()).hexdigest()[:16]
+        if not (files := self.files()):
+            raise UserError(f"there is nothing at {self}")
+        for stale in (path for path in folder.glob("[!.]*") if path.name not in files):
+            stale.unlink()
+        for name, info in files.items():
+            if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns):
+                own = (folder / name).stat() if (folder / name).exists() else None
+                if own is None or (own.st_size, own.st_mtime_ns) != (info.size, info.mtime_ns):
+                    (self / name).download(folder / name)
+                    os.utime(folder / name, ns=(info.mtime_ns, info.mtime_ns))
+        return folder
+
+    @property
+    def _system(self) -> Any:
+        return _connect(self.key.partition("/")[0])
+
+
+Place = Path | S3Path
+
+
+def place(name: str | os.PathLike[str] | S3Path) -> Place:
+    text = str(name)
+    if text.startswith(SCHEME):
+        return S3Path("/".join(filter(None, text.removeprefix(SCHEME).split("/"))))
+    if "://" in text:
+        raise ValueError(f"{text} is neither a path nor an {SCHEME} address")
+    return Path(text).expanduser()
+
+
+@cache
+def _connect(bucket: str) -> Any:
+    """Credentials, region and endpoint come from AWS's usual variables and files."""
+    from pyarrow import fs
+
+    return fs.FileSystem.from_uri(SCHEME + bucket)[0]
