@@ -100,4 +100,4 @@ def _attach(address: str, scratch: Path) -> dict[str, str]:
     except (OSError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"can't attach to a Ray cluster at {address}, from one of its nodes: {reason}") from None
-    return QUIET
+    return QUIET | {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # torch warns of every node that has no name in DNS.

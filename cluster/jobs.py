@@ -1,6 +1,7 @@
 """Commands as Ray jobs."""
 
 import asyncio
+import logging
 import os
 import shlex
 import sys
@@ -27,6 +28,7 @@ class Jobs:
             os.environ.pop(name, None)
         from ray.job_submission import JobSubmissionClient
 
+        logging.disable(logging.INFO)  # Ray's client reports each upload.
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
         with self._asking():
             self._client = JobSubmissionClient(self.address)

@@ -28,6 +28,8 @@ class Node:
         while not (children := psutil.Process(self._holder.pid).children()) or children[0].name() != "sh":
             time.sleep(0.01)
         self.pid = children[0].pid
+        # Held open, or the link and the other end's address would vanish with this node.
+        self.namespace = Path(f"/proc/{self.pid}/ns/net").open()  # noqa: SIM115
         self.network = ["nsenter", f"--target={self.pid}", "--net"]
         self.inside = ["nsenter", f"--target={self.pid}", "--all", "--wd=/"]
         mounts = " && ".join(f"mount -t tmpfs none {folder}" for folder in [*hidden, "/mnt"])
@@ -72,8 +74,9 @@ class Cluster:
         self.other.start_ray(OTHER, f"--address={HEAD}:6379")
 
     def close(self):
-        self.head.stop()
-        self.other.stop()
+        for node in (self.head, self.other):
+            node.stop()
+            node.namespace.close()
 
     @property
     def client(self):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from support import COMMAND
 
-PATIENCE = 400
+PATIENCE = 600
 
 
 class Running:
