@@ -21,10 +21,11 @@ from PIL import Image
 from contour_rl.cluster import loops, roles
 from contour_rl.cluster.config import TrainRun
 from contour_rl.data.generate import scene_samples
-from contour_rl.data.records import Chunk
+from contour_rl.data.records import Chunk, Report
 from contour_rl.data.sample import Photo
 from contour_rl.data.store import write_dataset
 from contour_rl.data.tally import Tally
+from contour_rl.monitor.rollouts import SCHEMA
 from contour_rl.scripts.configs import load_config
 
 # Milliseconds a group on one H100, eager, by expressions a photo. A rollout is the tower, generation, the read-out
@@ -48,9 +49,12 @@ class Sleeper:
             print(chunk.step, started, seconds, file=file)
         return len(chunk.samples), None
 
-    def score(self, groups: int, *_: Any) -> int:
+    def serve(self, groups: int, *_: Any) -> tuple[int, Report]:
         time.sleep(groups * REWARD_MS / 1000)
-        return groups
+        return groups, Report(Tally(), [], 0, SCHEMA.empty_table())
+
+    def trial(self, *_: Any) -> list[None]:
+        return []
 
     def update(self, step: int, chunks: list[tuple[int, ...]]) -> Tally:
         time.sleep(sum(chunk[0] for chunk in chunks) * UPDATE_MS[self.per_photo] / 1000)
@@ -98,7 +102,7 @@ def main() -> None:
         loops.Run.finish = lambda *_: None
         settings = {"data": folder / "data", "out": folder / "run", "steps": options.steps, "no_target_share": 0}
         settings |= {"groups_per_step": options.groups, "expressions_per_image": per_photo, "learner.workers": ranks}
-        settings |= {"rollout.workers": workers, "rollout.max_staleness": 1}
+        settings |= {"rollout.workers": workers, "rollout.max_staleness": 1, "grpo.max_idle_steps": 10**6}
         loops.train(load_config(TrainRun, "tiny", [f"{key}={value}" for key, value in settings.items()]))
         steps, starts, seconds = np.loadtxt(notes).T
     first, last = (starts[steps == step].min() for step in (WARM_STEPS, options.steps))

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import psutil
 import ray
 
 from contour_rl.cluster.connect import allocated_cores
+from contour_rl.cluster.hosts import Cost, costed
 from contour_rl.data.scratch import Scratch
 
 
@@ -37,16 +37,16 @@ class Actor:
         (folder := self._scratch.path / uuid.uuid4().hex).mkdir()
         return self._node, folder, os.getpid()
 
-    def build(self, build: Callable[..., object], *args: Any) -> tuple[None, float]:
+    def build(self, build: Callable[..., object], *args: Any) -> tuple[None, Cost]:
         def fill() -> None:
             self._worker = build(*args)
 
-        return self._timed(fill)
+        return self._guarded(fill)
 
     def call(self, method: str, results: int, *args: Any) -> tuple[Any, ...]:
-        """The results, and then the seconds taken. Results among the arguments come straight from the object store."""
-        result, seconds = self._timed(lambda: getattr(self._worker, method)(*_fetched(args)))
-        return *([result] if results == 1 else result), seconds
+        """The results, and then their cost. Results among the arguments come straight from the object store."""
+        result, cost = self._guarded(lambda: getattr(self._worker, method)(*_fetched(args)))
+        return *([result] if results == 1 else result), cost
 
     def free_address(self) -> str:
         address = ray.util.get_node_ip_address()
@@ -66,13 +66,12 @@ class Actor:
         with file.open("ab" if start else "wb") as opened:
             opened.write(content)
 
-    def _timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
+    def _guarded(self, work: Callable[[], Any]) -> tuple[Any, Cost]:
         """A worker that failed, perhaps halfway through taking new weights, must serve no more."""
         if self._failure is not None:
             raise self._failure
-        started = time.perf_counter()
         try:
-            return work(), time.perf_counter() - started
+            return costed(work)
         except Exception as error:
             self._failure = error
             raise

@@ -1,5 +1,7 @@
 """Tests of the real placement: of log-probs before every run, and of much else under --check."""
 
+from typing import Any
+
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.pipeline import Pipeline
 from contour_rl.cluster.run import Run
@@ -10,14 +12,15 @@ from contour_rl.monitor.terminal import say
 PROBE_GROUPS = 4
 
 
-def log_probs(run: Run, learners: Learners, pipeline: Pipeline) -> None:
-    """Each engine's against the learner's. Too large a gap is an error that names its cause."""
+def log_probs(run: Run, learners: Learners, pipeline: Pipeline) -> Any:
+    """Each engine's against the learner's. Too large a gap is an error that names its cause. Gives some groups."""
     hosts, engine, temperature = pipeline.hosts, pipeline.plan.engine, pipeline.config.rollout.temperature
     probe = Chunk(0, 0, run.feed.sample(run.step + 1)[: min(PROBE_GROUPS, pipeline.plan.groups_per_chunk)])
     calls = [hosts.call(worker, "roll_out", probe, results=2) for worker in pipeline.rollout_workers]
     hosts.wait(calls, starting=True)
     gaps = [learners.first("check", *call.outputs, temperature, f"{call.worker.name} ({engine})") for call in calls]
     say(f"The {engine} engine's log-probs are {max(gaps):.1e} from the learner's.")
+    return calls[0].outputs[0]
 
 
 def everything(run: Run, learners: Learners, pipeline: Pipeline | None = None) -> None:

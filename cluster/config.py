@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,8 +18,10 @@ from pydantic import (
 from contour_rl.data.s3 import Place, place
 from contour_rl.data.settings import Settings
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
+from contour_rl.monitor.config import MonitorConfig
 from contour_rl.policy.config import Architecture
 from contour_rl.reward.config import ScoringConfig
+from contour_rl.reward.spec import Reward
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.sft.config import SftConfig
 
@@ -44,9 +47,10 @@ class RunConfig(Settings):
     FREE_ON_RESUME: ClassVar[tuple[str, ...]] = (
         *("out", "steps", "checkpoint_every", "eval_every", "cluster.*", "*.workers", "learner.tokens_per_micro_batch"),
         *("rollout.engine", "rollout.groups_per_chunk", "rollout.max_staleness", "rollout.vllm_cache_gb"),
-        *("model", "data", "reward"),
+        *("monitor.*", "grpo.max_idle_steps", "scoring.use_gpu", "scoring.timeout_seconds", "scoring.max_failure_rate"),
+        *("model", "data", "reward", "grpo.advantage"),
     )
-    """The keys that may change between a stop and its resume. The last three may move, if their content stays."""
+    """The keys that may change between a stop and its resume. The last four may move, if their content stays."""
 
     out: Location
     steps: PositiveInt
@@ -74,6 +78,7 @@ class RunConfig(Settings):
     """The most held-out expressions to measure on."""
     learner: LearnerConfig = LearnerConfig()
     cluster: ClusterConfig = ClusterConfig()
+    monitor: MonitorConfig = MonitorConfig()
 
     @model_validator(mode="after")
     def _ranks_need_ray(self) -> Self:
@@ -112,15 +117,11 @@ class TrainRun(RunConfig):
     """Expressions a step, over all workers."""
     no_target_share: float = Field(default=0.25, ge=0, lt=1)
     """No-target expressions, where the data has any, are repeated until they make this share of the groups."""
-    reward: Literal["dect"] = "dect"
-    """Dustbin-augmented entropic credit transport."""
+    reward: Annotated[str, AfterValidator(lambda spec: str(Reward.parse(spec)))] = "dect"
+    """A [reward](rewards.md): a built-in name, `file.py:function`, or a weighted sum of those."""
     rollout: RolloutConfig = RolloutConfig()
     scoring: ScoringConfig = ScoringConfig()
     grpo: GrpoConfig = GrpoConfig()
-
-    @property
-    def rollouts_per_step(self) -> int:
-        return self.groups_per_step * self.rollout.rollouts_per_group
 
     @model_validator(mode="after")
     def _every_worker_has_work(self) -> Self:

@@ -14,14 +14,14 @@ from contour_rl.cluster.checkpoints import Checkpoints
 from contour_rl.cluster.config import RunConfig
 from contour_rl.cluster.locks import LOCK, FileLock, Lease
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, flush
+from contour_rl.data.folders import Format, write_whole
 from contour_rl.data.s3 import S3Path
 from contour_rl.data.scratch import Scratch
 from contour_rl.data.settings import flatten
 from contour_rl.policy import manifest
 
 FORMAT = Format("run", "run.json", version=2)
-CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, SUMMARY, ROLLOUTS = "config.yaml", "metrics.jsonl", "summary.json", "rollouts"
 DRAFTS = ".*." + "[0-9a-f]" * 8 + "*"
 """What a killed run was in the middle of writing."""
 SHARE_SECONDS = 30
@@ -98,8 +98,5 @@ class RunFolder(ExitStack):
             raise UserError(f"{out} holds a run with {change}: put it back to resume, or choose another out")
 
     def _write(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}"
-        draft.write_text(text, encoding="utf-8")
-        flush(draft)
-        draft.replace(self.path / name)
-        self.share(name)
+        self.confirm_lock()
+        write_whole(self._out / name, text.encode())

@@ -1,11 +1,13 @@
 """Where workers run. They are plain objects, and the loops reach them through this interface alone."""
 
+import sys
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from contour_rl.cluster.config import ClusterConfig
 from contour_rl.cluster.offline import keep_local
@@ -32,12 +34,28 @@ class Worker:
     node: str = ""
 
 
+class Cost(NamedTuple):
+    seconds: float = 0
+    gpu_bytes: int = 0
+    """The most that the worker's process has held."""
+
+
+def costed(work: Callable[[], Any]) -> tuple[Any, Cost]:
+    started, result = time.perf_counter(), work()
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return result, Cost(
+        time.perf_counter() - started, cuda.max_memory_reserved() if cuda and cuda.is_initialized() else 0
+    )
+
+
 @dataclass(eq=False)
 class Call:
     worker: Worker
     outputs: list[Any]
     """Results that may be on their way. They can be passed to other calls, also inside lists and tuples."""
     receipt: Any = None
+    cost: Cost = field(default_factory=Cost)
+    """Known once it has been waited for."""
 
 
 class Hosts(Protocol):
@@ -65,7 +83,7 @@ class Hosts(Protocol):
         """Raise `Lost` or `UserError` as soon as one fails, or if none ends in the time that it is allowed."""
 
     def results(self, calls: Sequence[Call]) -> list[Any]:
-        """Wait, and fetch each call's one result."""
+        """Wait, and fetch each call's last result."""
 
     def rendezvous(self, workers: Sequence[Worker]) -> str:
         """Where these workers can meet, as torch's `init_method`."""
@@ -75,6 +93,9 @@ class Hosts(Protocol):
 
     def collect(self, worker: Worker, folder: Path, into: Path) -> None:
         """Move the files of a folder on the worker's node into one here."""
+
+    def announce(self, run: str, figures: Mapping[str, float]) -> None:
+        """Put a step's figures on Ray's Prometheus endpoint."""
 
 
 class InProcess:
@@ -107,8 +128,8 @@ class InProcess:
         return Call(worker, [None])
 
     def call(self, worker: Worker, method: str, *args: Any, results: int = 1) -> Call:
-        result = getattr(worker.handle, method)(*args)
-        return Call(worker, [result] if results == 1 else list(result))
+        result, cost = costed(lambda: getattr(worker.handle, method)(*args))
+        return Call(worker, [result] if results == 1 else list(result), cost=cost)
 
     def finished(self, calls: Sequence[Call], seconds: float) -> list[Call]:
         return list(calls)
@@ -117,7 +138,7 @@ class InProcess:
         pass
 
     def results(self, calls: Sequence[Call]) -> list[Any]:
-        return [call.outputs[0] for call in calls]
+        return [call.outputs[-1] for call in calls]
 
     def rendezvous(self, workers: Sequence[Worker]) -> str:
         return ""
@@ -127,6 +148,9 @@ class InProcess:
 
     def collect(self, worker: Worker, folder: Path, into: Path) -> None:
         move_files(folder, into)
+
+    def announce(self, run: str, figures: Mapping[str, float]) -> None:
+        pass
 
 
 def deliver_model(hosts: Hosts, worker: Worker, model: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from contour_rl.cluster.connect import SHIPPED, TOKEN_HELP, pack_code
 from contour_rl.cluster.offline import QUIET
 from contour_rl.data.errors import UserError
+from contour_rl.data.folders import write_whole
 from contour_rl.data.scratch import Scratch
 
 STOP_SECONDS = 600
@@ -40,7 +41,7 @@ class Jobs:
         with closing(Scratch()) as scratch, self._asking():
             (folder := scratch.path / "job").mkdir()
             for name, text in files.items():
-                (folder / name).write_text(text, encoding="utf-8")
+                write_whole(folder / name, text.encode())
             variables = {**QUIET, SHIPPED: "1", "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}
             ours = {
                 "py_modules": [pack_code(scratch.path), *runtime_env.get("py_modules", [])],
@@ -61,7 +62,13 @@ class Jobs:
 
         with self._asking():
             self._client.get_job_info(job)
-            asyncio.run(tail())
+            try:
+                asyncio.run(tail())
+            except RuntimeError:
+                raise UserError(
+                    f"the connection to {self.address} broke. If the head is up, go on with --follow {job}. "
+                    "If not, the job ended with it, and the same command resumes the run on another cluster"
+                ) from None
             info = self._client.get_job_info(job)
         if info.status not in ("SUCCEEDED", "STOPPED"):
             raise UserError(f"the job {job} is {info.status}: {(info.message or '').partition(', last available')[0]}")

@@ -8,6 +8,7 @@ from contour_rl.cluster import roles
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.evaluation import judged
 from contour_rl.cluster.hosts import Call, Hosts, deliver_model
+from contour_rl.cluster.meter import Meter
 from contour_rl.cluster.plan import Plan
 from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
@@ -16,14 +17,14 @@ from contour_rl.evaluation.metrics import Metrics, summarise
 
 
 class Learners:
-    def __init__(self, hosts: Hosts, config: SftRun | TrainRun, plan: Plan) -> None:
-        """The ranks start in the background."""
-        self.hosts = hosts
+    def __init__(self, hosts: Hosts, config: SftRun | TrainRun, plan: Plan, meter: Meter, *given: object) -> None:
+        """The ranks start in the background. They are `given` whatever else their stage needs."""
+        self.hosts, self._meter = hosts, meter
         self.ranks = [hosts.spawn(f"learner rank {rank}", seat) for rank, seat in enumerate(plan.learners)]
         models = [deliver_model(hosts, worker, config.model) for worker in self.ranks]
         rendezvous = hosts.rendezvous(self.ranks)
         self._starting = [
-            hosts.build(worker, roles.learner, config, model, rank, len(self.ranks), rendezvous)
+            hosts.build(worker, roles.learner, config, model, rank, len(self.ranks), rendezvous, *given)
             for rank, (worker, model) in enumerate(zip(self.ranks, models, strict=True))
         ]
 
@@ -36,7 +37,10 @@ class Learners:
         calls = [
             self.hosts.call(worker, "update", step, share) for worker, share in zip(self.ranks, shares, strict=True)
         ]
-        return Tally(self.hosts.results(calls))
+        tally = Tally(self.hosts.results(calls))
+        for call in calls:
+            self._meter.charge("learner", call)
+        return tally
 
     def weights(self) -> Call:
         return self.hosts.call(self.ranks[0], "weights")

@@ -6,9 +6,10 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.s3 import S3Path
+from contour_rl.data.s3 import Place, S3Path
 
 LOCK = "lock"
 BEAT_SECONDS = 3
@@ -19,15 +20,33 @@ def _taken(folder: object) -> UserError:
     return UserError(f"another run is writing to {folder}: choose another out")
 
 
+def is_held(folder: Place) -> bool:
+    with suppress(FileNotFoundError):
+        if isinstance(folder, S3Path):
+            return time.time() - float((folder / LOCK).read_bytes().split()[-1]) < BEAT_SECONDS * MISSED_BEATS
+        with (folder / LOCK).open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    return False
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class FileLock:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._file = (folder / LOCK).open("a")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise _taken(folder) from None
+        for _ in range(5):  # Whoever asks `is_held` has it for a moment.
+            if _try_lock(self._file, fcntl.LOCK_EX):
+                return
+            time.sleep(0.05)
+        self._file.close()
+        raise _taken(folder)
 
     def confirm(self) -> None:
         pass

@@ -1,7 +1,8 @@
 """The training loops."""
 
+import zlib
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
 
 from contour_rl.cluster import checks
 from contour_rl.cluster.config import SftRun, TrainRun
@@ -10,69 +11,78 @@ from contour_rl.cluster.hosts import Hosts, Lost, start_hosts
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.pipeline import Pipeline
 from contour_rl.cluster.plan import Plan, plan_sft, plan_train
+from contour_rl.cluster.referee import Referee
+from contour_rl.cluster.rewards import RewardHistory
 from contour_rl.cluster.run import Run
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import photo_runs
 from contour_rl.monitor.terminal import say
 from contour_rl.policy.manifest import require_contour_head, settle
-
-Config = TypeVar("Config", SftRun, TrainRun)
+from contour_rl.reward.code import Code
+from contour_rl.reward.spec import Reward
 
 
 def train(config: TrainRun, *, check: bool = False) -> Summary:
     """Stage III: DECT-GRPO."""
     require_contour_head(config.model, config.data)
+    reward, rule = Reward.parse(config.reward).captured(), Code.named(config.grpo.advantage).captured()
 
-    def attempt(run: Run, hosts: Hosts, plan: Plan) -> None:
-        learners = Learners(hosts, config, plan)
-        pipeline = Pipeline(hosts, config, plan, run.note_failure)
+    def attempt(hosts: Hosts, plan: Plan) -> None:
+        learners = Learners(hosts, config, plan, run.meter, rule)
+        pipeline = Pipeline(hosts, config, plan, run, rewards)
+        referee = Referee(config, run, pipeline)
         run.resume(learners)
         pipeline.await_start()
-        pipeline.publish(run.step, learners.weights())
-        checks.log_probs(run, learners, pipeline)
+        pipeline.publish(run.step, learners)
+        referee.begin(checks.log_probs(run, learners, pipeline))
 
         for step in run.steps(learners):
+            referee.consider_swaps(step)
             for ahead in pipeline.due(step):
-                pipeline.roll_out(ahead, run.feed.sample(ahead))
-            tally = learners.update(step, pipeline.scored(step))
-            pipeline.publish(step, learners.weights())
-            run.record(tally, expressions=config.groups_per_step, rollouts=config.rollouts_per_step)
+                pipeline.roll_out(ahead, run.sample(ahead))
+            chunks, reports = pipeline.scored(step)
+            tally = learners.update(step, chunks)
+            pipeline.publish(step, learners)
+            referee.review(reports, tally)
         run.finish(learners)
         if check:
             checks.everything(run, learners, pipeline)
 
-    return _persevere(config, plan_train, attempt)
+    with Run(config, {"grpo.advantage": f"{rule.name} {zlib.crc32(rule.source.encode())}"}) as run:
+        rewards = RewardHistory(config.out)
+        rewards.begin(reward, resuming=bool(run.folder.checkpoints.steps()))
+        return _persevere(run, partial(plan_train, config), attempt)
 
 
 def sft(config: SftRun, *, check: bool = False) -> Summary:
     """Stages I and II."""
     config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
 
-    def attempt(run: Run, hosts: Hosts, plan: Plan) -> None:
-        learners = Learners(hosts, config, plan)
+    def attempt(hosts: Hosts, plan: Plan) -> None:
+        learners = Learners(hosts, config, plan, run.meter)
         run.resume(learners)
         for step in run.steps(learners):
-            samples = run.feed.sample(step)
+            samples = run.sample(step)
             chunks = [Chunk(step, slots[0], samples[slots[0] : slots[-1] + 1]) for slots in photo_runs(samples)]
-            run.record(learners.update(step, chunks), expressions=len(samples))
+            run.record(learners.update(step, chunks))
+            run.meter.count(expressions=len(samples))
         run.finish(learners)
         if check:
             checks.everything(run, learners)
 
-    return _persevere(config, plan_sft, attempt)
+    with Run(config, {}) as run:
+        return _persevere(run, partial(plan_sft, config), attempt)
 
 
-def _persevere(
-    config: Config, make_plan: Callable[[Config, int], Plan], attempt: Callable[[Run, Hosts, Plan], None]
-) -> Summary:
+def _persevere(run: Run, make_plan: Callable[[int], Plan], attempt: Callable[[Hosts, Plan], None]) -> Summary:
     """After the loss of a rank or a node, plan again for what is there, and go on from the last checkpoint."""
-    with Run(config) as run, start_hosts(config.cluster) as hosts:
+    with start_hosts(run.config.cluster) as hosts:
         while True:
-            plan = make_plan(config, hosts.free_gpus())
+            plan = make_plan(hosts.free_gpus())
             say(f"The plan: {plan.describe()}.")
             try:
                 with hosts.reserve(plan):
-                    attempt(run, hosts, plan)
+                    attempt(hosts, plan)
                 return run.summary
             except Lost as lost:
                 run.note_failure(lost)

@@ -1,7 +1,7 @@
 """Chunks on their way through the rollout and reward workers. A lost worker is replaced, and its chunks redone."""
 
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -9,10 +9,14 @@ from typing import Any
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import TrainRun
 from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker, deliver_model
+from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.plan import Plan
-from contour_rl.data.records import Chunk
+from contour_rl.cluster.rewards import RewardHistory
+from contour_rl.cluster.run import Run
+from contour_rl.data.records import Chunk, Failure, Report, Score
 from contour_rl.data.sample import Sample
 from contour_rl.monitor.terminal import say
+from contour_rl.reward.spec import Reward
 
 
 @dataclass(eq=False)
@@ -28,9 +32,11 @@ class Job:
 
 
 class Pipeline:
-    def __init__(self, hosts: Hosts, config: TrainRun, plan: Plan, note_failure: Callable[[Lost], None]) -> None:
-        """The workers start in the background. `note_failure` raises when there have been too many."""
-        self.hosts, self.config, self.plan, self._note_failure = hosts, config, plan, note_failure
+    def __init__(self, hosts: Hosts, config: TrainRun, plan: Plan, run: Run, rewards: RewardHistory) -> None:
+        """The workers start in the background."""
+        self.hosts, self.config, self.plan, self.rewards = hosts, config, plan, rewards
+        self._meter, self._note_failure = run.meter, run.note_failure
+        self._loading: list[Call] = []
         self._starting = [self._hire_rollout_worker(index) for index in range(len(plan.rollouts))]
         self.rollout_workers = [call.worker for call in self._starting]
         self._starting += [self._hire_reward_worker(index) for index in range(len(plan.rewards))]
@@ -41,12 +47,12 @@ class Pipeline:
     def await_start(self) -> None:
         self.hosts.wait(self._starting, starting=True)
 
-    def publish(self, version: int, weights: Call) -> None:
-        """Each worker takes them up after the chunks that it has been given."""
-        self.hosts.wait([weights])
+    def publish(self, version: int, learners: Learners) -> None:
+        """Each worker takes the weights up after the chunks that it has been given."""
+        with self._meter.timing("sync"):
+            self.hosts.wait([weights := learners.weights()])
         self._published = version, weights.outputs[0]
-        for worker in self.rollout_workers:
-            self.hosts.call(worker, "load", *self._published)
+        self._loading += [self.hosts.call(worker, "load", *self._published) for worker in self.rollout_workers]
 
     def due(self, step: int) -> list[int]:
         """The steps that may be rolled out now that `step` is next, and have not been."""
@@ -58,11 +64,43 @@ class Pipeline:
         chunks = (Chunk(step, slot, samples[slot : slot + size]) for slot in range(0, len(samples), size))
         self._jobs[step] = [Job(chunk, self._roll(chunk)) for chunk in chunks]
 
-    def scored(self, step: int) -> list[tuple[Any, ...]]:
-        """The groups, views and scores of each of the step's chunks, which stay where they were made."""
+    def scored(self, step: int) -> tuple[list[tuple[Any, ...]], list[Report]]:
+        """The groups, views and scores of each of the step's chunks, which stay where they were made; and reports."""
+        self._await(step)
+        jobs = self._jobs.pop(step)
+        reports = self.hosts.results([job.call for job in jobs])
+        for job, report in zip(jobs, reports, strict=True):
+            groups = len(job.chunk.samples)
+            rollouts = groups * self.config.rollout.rollouts_per_group
+            self._meter.charge(
+                "rollout", job.rolling, rollouts=rollouts, groups=groups, answer_tokens=report.answer_tokens
+            )
+            self._meter.charge("reward", job.call)
+        for call in self.hosts.finished(self._loading, 0) if self._loading else ():
+            self._loading.remove(call)
+            with suppress(Lost):  # Its worker's next chunk fails too.
+                self.hosts.wait([call])
+                self._meter.charge("sync", call)
+        return [(*job.rolling.outputs, job.call.outputs[0]) for job in jobs], reports
+
+    def trial(self, groups: Any, reward: Reward) -> list[Score | Failure]:
+        """What every reward worker makes of the groups."""
+        calls = [self.hosts.call(worker, "trial", groups, reward) for worker in self.reward_workers]
+        self.hosts.wait(calls, starting=True)
+        return [result for own in self.hosts.results(calls) for result in own]
+
+    def score_again(self) -> None:
+        """After a swap, for the steps that have run ahead."""
+        for job in (job for jobs in self._jobs.values() for job in jobs):
+            job.scoring, job.done = None, False
+
+    def _await(self, step: int) -> None:
         heard: dict[Worker, float] = {}
         while not all(job.done for job in self._jobs[step]):
             running = {job.call: job for jobs in self._jobs.values() for job in jobs if not job.done}
+            scoring = sum(job.scoring is not None for job in running.values())
+            self._meter.peak("queue/rollout", max(0, len(running) - scoring - len(self.rollout_workers)))
+            self._meter.peak("queue/reward", max(0, scoring - len(self.reward_workers)))
             for call in self.hosts.finished(list(running), 1):
                 heard.pop(call.worker, None)
                 if (job := running.pop(call)).call is call and not self._advance(job):
@@ -72,7 +110,6 @@ class Pipeline:
                 if now - heard.setdefault(worker, now) > limit:
                     self._replace(worker, Lost(f"{worker.name} has finished nothing for {limit:.0f} s"))
                     heard.clear()
-        return [(*job.rolling.outputs, *job.call.outputs) for job in self._jobs.pop(step)]
 
     def _advance(self, job: Job) -> bool:
         """Move on a job whose call has ended. Gives whether it ended well."""
@@ -83,7 +120,8 @@ class Pipeline:
             return False
         if job.scoring is None:
             worker = self.reward_workers[next(self._reward_turns) % len(self.reward_workers)]
-            job.scoring = self.hosts.call(worker, "score", job.rolling.outputs[0])
+            place = self.rewards.at(job.chunk.step), job.chunk.step, job.chunk.first_slot
+            job.scoring = self.hosts.call(worker, "serve", job.rolling.outputs[0], *place, results=2)
         else:
             job.done = True
         return True
@@ -115,5 +153,5 @@ class Pipeline:
         return self.hosts.build(worker, roles.rollout_worker, self.config, model, self.plan.engine, worker.scratch)
 
     def _hire_reward_worker(self, index: int) -> Call:
-        worker = self.hosts.spawn(f"reward worker {index}", self.plan.rewards[index], gpu=False)
+        worker = self.hosts.spawn(f"reward worker {index}", self.plan.rewards[index], gpu=self.config.scoring.use_gpu)
         return self.hosts.build(worker, roles.reward_worker, self.config)

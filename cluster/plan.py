@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import cycle, islice
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.errors import UserError
@@ -72,7 +73,7 @@ def plan_train(config: TrainRun, found: int) -> Plan:
         gpus=used if gpus else 0,
         learners=range(ranks),
         rollouts=rollouts,
-        rewards=range(first, first + scorers),
+        rewards=list(islice(cycle(rollouts), scorers)) if config.scoring.use_gpu else range(first, first + scorers),
         engine=_engine(config, on_gpu=gpus > 0, own_gpu=gpus > 0 and not share),
         staleness=staleness,
         groups_per_chunk=config.rollout.groups_per_chunk or min(GROUPS_PER_CHUNK, even_share),

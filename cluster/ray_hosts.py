@@ -6,24 +6,27 @@ import re
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from contour_rl.cluster.actor import Actor
 from contour_rl.cluster.config import ClusterConfig
 from contour_rl.cluster.hosts import STARTUP_SECONDS, Call, Lost, Worker
 from contour_rl.cluster.plan import Plan
-from contour_rl.cluster.seats import Seats
+from contour_rl.cluster.seats import Seats, alive_nodes
 from contour_rl.data import scratch
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import move_files, remove
 from contour_rl.monitor.terminal import say
 
+ANNOUNCED = ("throughput/", "time/", "workers/", "queue/", "reward/", "rollout/")
 PIECE = 64 << 20
 GPU_SHARE = 0.01
 """A seat holds its whole GPU. Any share of it makes Ray show that GPU to the worker."""
@@ -34,9 +37,14 @@ class RayHosts:
         self._config, self._environment = config, environment
         self._job, self._here = uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
         self._actor: Any = ray.remote(num_cpus=0)(Actor)
+        self._released = 0
+        self._gauges: dict[str, Gauge] = {}
 
     def free_gpus(self) -> int:
-        """If all are taken, the run plans for them and waits."""
+        """If all are taken, the run plans for them and waits. Those that it has just let go take a moment to show."""
+        deadline = time.monotonic() + 30
+        while ray.available_resources().get("GPU", 0) < self._released and time.monotonic() < deadline:
+            time.sleep(0.5)
         return int(ray.available_resources().get("GPU", 0)) or int(ray.cluster_resources().get("GPU", 0))
 
     @contextmanager
@@ -46,6 +54,8 @@ class RayHosts:
             yield
         finally:
             self._seats.close()
+            alive = alive_nodes()
+            self._released = sum(node in alive for node in self._seats.nodes[: plan.gpus])
             self._sweep()
 
     def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
@@ -87,7 +97,7 @@ class RayHosts:
         while calls:
             if done := self.finished(calls, 5):
                 for call in done:
-                    _get(call.worker, call.receipt)
+                    call.cost = _get(call.worker, call.receipt)
                 calls, deadline = [call for call in calls if call not in done], time.monotonic() + patience
             elif time.monotonic() > deadline:
                 raise Lost(f"{calls[0].worker.name} has finished nothing for {patience:.0f} s")
@@ -96,7 +106,7 @@ class RayHosts:
 
     def results(self, calls: Sequence[Call]) -> list[Any]:
         self.wait(calls)
-        return [_get(call.worker, call.outputs[0], self._config.timeout_seconds) for call in calls]
+        return [_get(call.worker, call.outputs[-1], self._config.timeout_seconds) for call in calls]
 
     def rendezvous(self, workers: Sequence[Worker]) -> str:
         """On one node, a file: torch's TCP store listens on every address."""
@@ -129,6 +139,18 @@ class RayHosts:
                     file.write(self._ask(worker, worker.handle.read.remote(folder / name, start, PIECE)))
         self._on_node(worker.node, remove, folder)
 
+    def announce(self, run: str, figures: Mapping[str, float]) -> None:
+        if not self._gauges and find_spec("opencensus"):  # Without the cluster extra, Ray serves no metrics.
+            (node,) = (node for node in ray.nodes() if node["NodeID"] == self._here)
+            address = f"http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
+            say(f"Prometheus can scrape {address} with Ray's token.")
+        for figure, value in figures.items():
+            if figure.startswith(ANNOUNCED):
+                family, *worker, last = figure.split("/")
+                if (name := f"contour_rl_{family}_{last}") not in self._gauges:
+                    self._gauges[name] = Gauge(name, f"{family}/{last} of contour-rl", tag_keys=("run", "worker"))
+                self._gauges[name].set(value, {"run": run, "worker": "".join(worker) or "all"})
+
     def _ask(self, worker: Worker, reference: Any) -> Any:
         self.wait([Call(worker, [], reference)], starting=True)
         return _get(worker, reference)
@@ -140,8 +162,9 @@ class RayHosts:
 
     def _sweep(self) -> None:
         """Clear the other nodes' scratch folders. What is missed goes when the next run starts there."""
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        if tasks := [self._on_node(node, _sweep_soon) for node in alive & set(self._seats.nodes) - {self._here}]:
+        if tasks := [
+            self._on_node(node, _sweep_soon) for node in alive_nodes() & set(self._seats.nodes) - {self._here}
+        ]:
             ray.wait(tasks, num_returns=len(tasks), timeout=10)
 
     def _on_node(self, node: str, function: Callable[..., None], *args: Any) -> Any:
@@ -153,12 +176,12 @@ def _get(worker: Worker, reference: Any, timeout: float | None = None) -> Any:
     try:
         return ray.get(reference, timeout=timeout)
     except ray.exceptions.RayTaskError as error:
-        cause = error.cause
+        cause = getattr(error, "cause", error)
         if isinstance(cause, UserError):
             raise UserError(str(cause)) from None
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise UserError(f"{worker.name} can't write to {worker.scratch.parent}: {cause.strerror}") from None
-        trace = re.sub(r"\x1b\[\d+m", "", error.traceback_str).strip()
+        trace = re.sub(r"\x1b\[\d+m", "", str(error)).strip()
         raise Lost(f"{worker.name} failed:\n{trace}") from None
     except ray.exceptions.RayError as error:
         raise Lost(f"{worker.name} died: {_reason(error)}") from None
@@ -166,7 +189,9 @@ def _get(worker: Worker, reference: Any, timeout: float | None = None) -> Any:
 
 def _reason(error: Exception) -> str:
     """The last of Ray's many lines says most."""
-    return str(error).strip().splitlines()[-1].partition(" Some common causes")[0].partition(" There are some")[0]
+    return (
+        str(error).strip().splitlines()[-1].strip().partition(" Some common causes")[0].partition(" There are some")[0]
+    )
 
 
 def _sweep_soon() -> None:

@@ -7,27 +7,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
+from contour_rl.reward.code import Code
 
 if TYPE_CHECKING:
     from contour_rl.cluster.member import Member
+    from contour_rl.cluster.scorer import Scorer
     from contour_rl.evaluation.worker import Evaluator
     from contour_rl.policy.model import Policy
-    from contour_rl.reward.worker import RewardWorker
     from contour_rl.rollout.worker import RolloutWorker
 
 
-def learner(config: SftRun | TrainRun, model: str, rank: int, world: int, rendezvous: str) -> Member:
+def learner(
+    config: SftRun | TrainRun, model: str, rank: int, world: int, rendezvous: str, rule: Code | None = None
+) -> Member:
     policy = _policy(config, model)
     os.environ.setdefault("DS_ACCELERATOR", policy.device.type)  # DeepSpeed reads it at import, and warns otherwise.
     from contour_rl.cluster.member import Member
     from contour_rl.learner.engine import join
     from contour_rl.learner.grpo import Grpo
+    from contour_rl.learner.rules import BUILT_IN
     from contour_rl.sft.objective import Supervised
 
     join(rank, world, rendezvous, policy.device)
     if isinstance(config, SftRun):
         return Member(Supervised(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
-    grpo = Grpo(policy, config.grpo, config.rollout.temperature, config.rollout.action_noise, config.seed)
+    advantage = rule.load() if rule and rule.where else BUILT_IN[config.grpo.advantage]
+    grpo = Grpo(policy, config.grpo, config.rollout.temperature, config.rollout.action_noise, config.seed, advantage)
     return Member(grpo, config.learner, config.steps)
 
 
@@ -40,10 +45,11 @@ def rollout_worker(config: TrainRun, model: str, engine: str, scratch: Path) -> 
     return RolloutWorker(policy, start_engine(engine, policy, config.rollout, scratch), config.rollout, config.seed)
 
 
-def reward_worker(config: TrainRun) -> RewardWorker:
-    from contour_rl.reward.worker import RewardWorker
+def reward_worker(config: TrainRun) -> Scorer:
+    os.environ.setdefault("POT_BACKEND_DISABLE_PYTORCH", "1")  # POT would import torch, and not use it.
+    from contour_rl.cluster.scorer import Scorer
 
-    return RewardWorker(config.scoring, config.grpo.estimator)
+    return Scorer(config.scoring, config.grpo.estimator)
 
 
 def evaluator(model: str) -> Evaluator:

@@ -2,36 +2,40 @@
 
 import math
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+
+import pyarrow as pa
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.feed import Feed
 from contour_rl.cluster.folder import RunFolder, Summary
 from contour_rl.cluster.hosts import Lost
 from contour_rl.cluster.interrupt import Stopped, deferred_signals
+from contour_rl.cluster.journal import Journal
 from contour_rl.cluster.learners import Learners
+from contour_rl.cluster.meter import Meter
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import staged
 from contour_rl.data.generate import write_scenes
+from contour_rl.data.sample import Sample
 from contour_rl.data.store import FORMAT as DATASET
 from contour_rl.data.store import Dataset
 from contour_rl.data.tally import Tally
 from contour_rl.evaluation.batches import batches
 from contour_rl.evaluation.metrics import Metrics
-from contour_rl.monitor.log import MetricsLog
 from contour_rl.monitor.pictures import evolution_sheet, pick_examples
-from contour_rl.monitor.terminal import StepDisplay, say
+from contour_rl.monitor.terminal import say
 from contour_rl.policy import manifest, names
 
 MAX_SKIPPED_IN_A_ROW = 5
 
 
 class Run(ExitStack):
-    def __init__(self, config: SftRun | TrainRun) -> None:
+    def __init__(self, config: SftRun | TrainRun, sources: Mapping[str, str]) -> None:
+        """`sources` are fingerprints of what must not change on a resume, besides the model and the data."""
         super().__init__()
-        self.config, self.step = config, 0
+        self.config, self.step, self.meter, self._halted = config, 0, Meter(), ""
         self.summary: Summary = {}
         self._failures, self._stopping = 0, threading.Event()
         self._latest: Metrics | None = None
@@ -39,7 +43,11 @@ class Run(ExitStack):
             # Bad data or a bad model is refused before a folder is made.
             manifest.read_config(config.model)
             feed = Feed(config, Dataset(config.data), config.eval_split) if config.data else None
-            sources = {"model": names.fingerprint(config.model), "data": feed.dataset.digest if feed else "scenes"}
+            sources = {
+                **sources,
+                "model": names.fingerprint(config.model),
+                "data": feed.dataset.digest if feed else "scenes",
+            }
             self.folder = stack.enter_context(closing(RunFolder(config, sources)))
             self.feed = stack.enter_context(closing(feed or Feed(config, self._scenes(), config.eval_split or "val")))
             self.push(stack.pop_all())
@@ -49,7 +57,11 @@ class Run(ExitStack):
         learners.await_start()
         saved = self.folder.checkpoints.latest()
         self.step, self._latest = saved.step if saved else 0, None
-        self.summary = saved.summary if saved else {"before": None, "after": None, "best": None, "skipped_steps": 0}
+        self.summary = (
+            saved.summary
+            if saved
+            else {"before": None, "after": None, "best": None, "skipped_steps": 0, "failed_groups": 0}
+        )
         if saved:
             say(f"Resuming {self.config.out} from step {self.step}.")
             learners.restore(saved.folder, self.step)
@@ -57,38 +69,40 @@ class Run(ExitStack):
 
     def steps(self, learners: Learners) -> Iterator[int]:
         """The steps that remain. Between two of them the run measures, saves or stops, as is due."""
-        config, self._skipped_in_a_row = self.config, 0
+        config, meter, self._skipped_in_a_row = self.config, self.meter, 0
         if not self.step:
             self.summary["before"] = self._measure(learners)
             self.folder.write_summary(self.summary)
-        with (
-            deferred_signals() as self._stopping,
-            closing(MetricsLog(self.folder.path, self.step)) as log,
-            closing(StepDisplay(self.step, config.steps)) as display,
-        ):
+        journal = Journal(config, self.folder, self.feed.dataset, self.step, learners.hosts.announce)
+        with journal, deferred_signals() as self._stopping:
+            meter.restart()
             while self.step < config.steps:
                 self.step += 1
-                self._started = time.perf_counter()
                 yield self.step
                 last = self.step == config.steps
                 best = (last or (config.eval_every and self.step % config.eval_every == 0)) and self._is_best(learners)
-                log.write(self.step, self._row)
-                display.show(self.step, self._row)
+                figures = self._figures | meter.read()
+                with meter.timing("monitor"):
+                    journal.write(self.step, figures, self._rollouts)
                 stop = self._stopping.is_set()
-                if last or stop or best or self.step % config.checkpoint_every == 0:
-                    log.flush()
-                    self._save(learners)
-                self.folder.share_logs()
+                if last or stop or best or self._halted or self.step % config.checkpoint_every == 0:
+                    with meter.timing("checkpoint"):
+                        journal.flush()
+                        self._save(learners)
+                if self._halted:
+                    raise UserError(f"stopped and saved at step {self.step}, as {self._halted}")
                 if stop and not last:
                     raise Stopped(f"Saved {config.out} at step {self.step}. The same command resumes it.")
 
-    def record(self, tally: Tally, **work: int) -> None:
-        """Note the step's figures, and how much of each kind of `work` it did."""
-        seconds = time.perf_counter() - self._started
-        rates = {f"throughput/{kind}_per_s": count / seconds for kind, count in work.items()}
-        figures = {name: value for name, value in tally.means().items() if math.isfinite(value)}
-        self._row = {**figures, **rates, "time/step_s": seconds}
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if figures["learner/skipped"] else 0
+    def sample(self, step: int) -> list[Sample]:
+        with self.meter.timing("data"):
+            return self.feed.sample(step)
+
+    def record(self, tally: Tally, rollouts: pa.Table | None = None) -> None:
+        """Note the step's figures."""
+        self._figures = {name: value for name, value in tally.means().items() if math.isfinite(value)}
+        self._rollouts = rollouts
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._figures["learner/skipped"] else 0
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"the gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {self.step}: "
@@ -97,6 +111,10 @@ class Run(ExitStack):
         if self._skipped_in_a_row:
             self.summary["skipped_steps"] += 1
             say(f"Skipped step {self.step}: its gradient is not finite.")
+
+    def halt(self, reason: str) -> None:
+        """Save after this step, and end with an error."""
+        self._halted = reason
 
     def note_failure(self, cause: Lost) -> None:
         """Say what happened, unless the run should not go on."""
@@ -126,15 +144,15 @@ class Run(ExitStack):
         return learners.evaluate(batches(self.feed.dataset, self.feed.held_out))
 
     def _is_best(self, learners: Learners) -> bool:
-        self._latest = metrics = self._measure(learners)
-        self._row |= {f"held_out/{name}": value for name, value in metrics.items() if value is not None}
+        with self.meter.timing("eval"):
+            self._latest = metrics = self._measure(learners)
+        self._figures |= {f"held_out/{name}": value for name, value in metrics.items() if value is not None}
         best, giou = self.summary["best"], metrics["giou"]
         if better := best is None or giou is None or giou > best["giou"]:
             self.summary["best"] = {"step": self.step, **metrics}
         return better
 
     def _save(self, learners: Learners) -> None:
-        self.folder.share_logs(now=True)
         with self.folder.checkpoints.saving(self.step, self.summary) as draft:
             learners.save(draft)
         self._failures = 0

@@ -6,12 +6,17 @@ from collections import Counter
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
+from contour_rl.cluster.hosts import Lost
 from contour_rl.cluster.plan import Plan
 from contour_rl.data.errors import UserError
 from contour_rl.monitor.terminal import say
 
 GRACE_SECONDS = 3
 """Ray takes a moment to place a group, and to free what the last one held."""
+
+
+def alive_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
 class Seats:
@@ -41,10 +46,11 @@ class Seats:
         return max(1, cores // Counter(self.nodes)[node["NodeID"]])
 
     def lost_nodes(self) -> list[str]:
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        alive = alive_nodes()
         return sorted({self.address(seat) for seat, node in enumerate(self.nodes) if node not in alive})
 
     def _await(self, seconds: float) -> None:
+        counted_on = alive_nodes()
         fits = not self._missing(ray.cluster_resources())
         if self.group.wait(GRACE_SECONDS if fits else 0.1) or (fits and not seconds and self.group.wait(30)):
             return
@@ -56,6 +62,8 @@ class Seats:
         while time.monotonic() < deadline:
             if self.group.wait(1):  # In short spells, so that Ctrl-C is heard.
                 return
+            if counted_on - alive_nodes():
+                raise Lost("a node that the plan counted on is gone")
         raise UserError(
             problem + (": add them, ask for fewer workers, or raise cluster.wait_seconds" if seconds else "")
         )

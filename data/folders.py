@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,33 @@ def staged(folder: Place, manifest: str = "", *, replace: bool = True) -> Iterat
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_whole(file: Place, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    if isinstance(file, S3Path):
+        file.write_bytes(content)
+        return
+    file.parent.mkdir(exist_ok=True)
+    (draft := file.with_name(f".{file.name}")).write_bytes(content)
+    flush(draft)
+    draft.replace(file)
+
+
+def sizes_in(folder: Place) -> dict[str, int]:
+    """Of its files, if it exists, but for hidden ones."""
+    if isinstance(folder, S3Path):
+        return {name: info.size for name, info in folder.files().items()}
+    sizes = {}
+    for path in folder.glob("[!.]*"):
+        with suppress(FileNotFoundError):  # Another process may be at work in it.
+            sizes[path.name] = path.stat().st_size
+    return sizes
+
+
+def delete(file: Place) -> None:
+    with suppress(FileNotFoundError):
+        file.unlink()
 
 
 def remove(folder: Place) -> None:

@@ -1,5 +1,6 @@
-"""Run-length masks in COCO's encoding, and their measures. Only `decode` makes a dense array."""
+"""Run-length masks in COCO's encoding, and their measures. Most need no dense array."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
@@ -7,6 +8,8 @@ import numpy as np
 from pycocotools import mask as coco
 
 from contour_rl.data.errors import UserError
+
+BOUNDARY_SHARE = 0.02
 
 
 class Rle(TypedDict):
@@ -21,6 +24,11 @@ def encode(dense: np.ndarray) -> Rle:
 
 def decode(mask: Rle) -> np.ndarray:
     return coco.decode(mask).view(bool)
+
+
+def decode_all(masks: Sequence[Rle], height: int, width: int) -> np.ndarray:
+    """[masks, height, width]"""
+    return np.moveaxis(coco.decode(list(masks)).view(bool), -1, 0) if masks else np.zeros((0, height, width), bool)
 
 
 def from_runs(runs: Sequence[int], height: int, width: int) -> Rle:
@@ -78,6 +86,24 @@ def iou(predictions: Sequence[Rle], targets: Sequence[Rle]) -> np.ndarray:
     if not predictions or not targets:
         return np.zeros((len(predictions), len(targets)))
     return coco.iou(list(predictions), list(targets), [False] * len(targets))
+
+
+def boundary_iou(first: Rle, second: Rle) -> float:
+    """A boundary is a mask less its erosion by 2% of the photo's diagonal. Off the photo is ground."""
+    from scipy.ndimage import minimum_filter
+
+    depth = max(1, round(BOUNDARY_SHARE * math.hypot(*first["size"])))
+    x1, y1, x2, y2 = map(int, bounds(union([first, second], *first["size"])))
+    crops = (decode(mask)[y1:y2, x1:x2] for mask in (first, second))
+    a, b = (crop & ~minimum_filter(crop, size=2 * depth + 1, mode="constant") for crop in crops)
+    return float((a & b).sum() / max(1, (a | b).sum()))
+
+
+def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of every pair of x1, y1, x2, y2 boxes, [first, second]."""
+    a, b = first[:, None], second[None]
+    both = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0).prod(axis=-1)
+    return both / ((a[..., 2:] - a[..., :2]).prod(axis=-1) + (b[..., 2:] - b[..., :2]).prod(axis=-1) - both)
 
 
 def covers(dense: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -1,13 +1,17 @@
 """What the stages hand over. An instance is one box of one answer; a group lists them answer by answer."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from contour_rl.data.answers import Answer, box_count
 from contour_rl.data.masks import Rle
 from contour_rl.data.sample import Sample
+from contour_rl.data.tally import Tally
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Estimator = Literal["shared", "paired", "vertex"]
 
@@ -69,6 +73,10 @@ class Group:
         counts = [box_count(rollout.answer) for rollout in self.rollouts]
         return [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts).tolist(), strict=True)]
 
+    def without_actions(self) -> "Group":
+        """All that a reward reads, and much smaller."""
+        return replace(self, contours=replace(self.contours, actions=np.zeros(0), log_probs=np.zeros(0)))
+
 
 @dataclass(frozen=True)
 class Score:
@@ -78,10 +86,39 @@ class Score:
     """[rollouts]"""
     credits: np.ndarray
     """[instances]"""
-    touching: np.ndarray
-    """[instances]: whether it overlaps a target."""
+    counted: np.ndarray
+    """[instances]: whether it overlaps a target, or its noise changed a term."""
     gains: np.ndarray
-    """The credit that the noise earned: [instances, 1] for `paired`, [instances, vertices] for `vertex`."""
+    """The credit that the noise earned: [instances, vertices] where that is known by vertex, or [instances, 1]."""
+    terms: np.ndarray
+    """[rollouts, terms], before weighting."""
+    plan: np.ndarray
+    """[instances, targets], of the first term that has one."""
+    known_range: float
+    """That of the built-in terms together."""
+    from_users: np.ndarray
+    """[rollouts]: the part of the rewards that the other terms gave, whose range nobody has stated."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a group has no score. It is not trained on."""
+
+    kind: str
+    """The same for failures that need showing only once."""
+    text: str
+    in_set_up: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the driver is told of a scored chunk."""
+
+    tally: Tally
+    failures: list[Failure]
+    answer_tokens: int
+    rollouts: "pa.Table"
+    """Rows for the log."""
 
 
 @dataclass(frozen=True)

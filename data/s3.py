@@ -46,7 +46,10 @@ class S3Path:
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            self._system.delete_file((self / name).key)
+            (self / name).unlink()
+
+    def unlink(self) -> None:
+        self._system.delete_file(self.key)
 
     def upload(self, file: Path) -> None:
         """An object appears whole, or not at all."""

@@ -54,6 +54,8 @@ class Sample:
     """The record's other fields, as the user gave them."""
     crowds: int = 0
     """Regions that the expression refers to and that are no targets: crowds, and specks of no pixel."""
+    number: int = field(default=-1, compare=False)
+    """Its place in the data set that it was loaded from."""
 
     @property
     def masks(self) -> list[Rle]:

@@ -48,7 +48,7 @@ class Segmentation:
     @property
     def masks(self) -> np.ndarray:
         """[instances, height, width], boolean."""
-        return np.array([masks.decode(rle) for rle in self.rles], bool).reshape(-1, *self.size[::-1])
+        return masks.decode_all(self.rles, *self.size[::-1])
 
     @property
     def mask(self) -> np.ndarray:

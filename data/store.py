@@ -5,7 +5,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ class Dataset:
                 group, row = divmod(photo, PHOTOS_PER_ROW_GROUP)
                 with self._reading:
                     table = self._row_group(group)
-                photos[photo] = _from_row(table.slice(row, 1).to_pylist()[0])
+                photos[photo] = _from_row(table.slice(row, 1).to_pylist()[0], int(self._first_sample[photo]))
             samples.append(photos[photo][number - self._first_sample[photo]])
         return samples
 
@@ -154,14 +154,14 @@ def _to_row(samples: Sequence[Sample]) -> dict[str, Any]:
     return {**vars(samples[0].photo), "objects": stored, "expressions": expressions}
 
 
-def _from_row(row: dict[str, Any]) -> list[Sample]:
+def _from_row(row: dict[str, Any], first: int) -> list[Sample]:
     objects, expressions = row.pop("objects"), row.pop("expressions")
     photo = Photo(**row)
     size = [photo.height, photo.width]
     targets = [Target(tuple(o["box"]), o["counts"] and Rle(size=size, counts=o["counts"])) for o in objects]
 
-    def sample(fields: dict[str, Any]) -> Sample:
+    def sample(number: int, fields: dict[str, Any]) -> Sample:
         own, extra = tuple(targets[index] for index in fields["targets"]), json.loads(fields["extra"])
-        return Sample(fields["id"], photo, fields["text"], fields["split"], own, extra, fields["crowds"])
+        return Sample(fields["id"], photo, fields["text"], fields["split"], own, extra, fields["crowds"], number)
 
-    return list(map(sample, expressions))
+    return list(starmap(sample, enumerate(expressions, first)))

@@ -1,20 +1,15 @@
 """The benchmark metrics, at the annotation's resolution. A sample's masks count as their union."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from scipy.ndimage import minimum_filter
 from scipy.optimize import linear_sum_assignment
 
 from contour_rl.data import masks
-from contour_rl.data.masks import Rle
 from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 
 Metrics = dict[str, float | None]
-BOUNDARY_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -46,8 +41,8 @@ def judge(sample: Sample, prediction: Prediction) -> Outcome:
         intersection=intersection,
         union=masks.area(predicted) + masks.area(truth) - intersection,
         matches=int(close[linear_sum_assignment(close, maximize=True)].sum()),
-        boundary_iou=boundary_iou(predicted, truth) if intersection else 0.0,
-        box_hit=one_each and box_iou(prediction.boxes[0], sample.boxes[0]) > 0.5,
+        boundary_iou=masks.boundary_iou(predicted, truth) if intersection else 0.0,
+        box_hit=one_each and masks.box_iou(prediction.boxes, sample.boxes).item() > 0.5,
     )
 
 
@@ -66,20 +61,6 @@ def summarise(outcomes: Sequence[Outcome]) -> Metrics:
         "box_prec50": _mean([outcome.box_hit for outcome in targeted if outcome.targets == 1]),
         "refusal_floor": _mean([not outcome.targets for outcome in outcomes]),
     }
-
-
-def boundary_iou(first: Rle, second: Rle) -> float:
-    """A boundary is a mask less its erosion by 2% of the photo's diagonal. Off the photo is ground."""
-    depth = max(1, round(BOUNDARY_SHARE * math.hypot(*first["size"])))
-    x1, y1, x2, y2 = map(int, masks.bounds(masks.union([first, second], *first["size"])))
-    crops = (masks.decode(mask)[y1:y2, x1:x2] for mask in (first, second))
-    a, b = (crop & ~minimum_filter(crop, size=2 * depth + 1, mode="constant") for crop in crops)
-    return float((a & b).sum() / max(1, (a | b).sum()))
-
-
-def box_iou(first: np.ndarray, second: np.ndarray) -> float:
-    both = (np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2])).clip(min=0).prod()
-    return float(both / ((first[2:] - first[:2]).prod() + (second[2:] - second[:2]).prod() - both))
 
 
 def _mean(values: Sequence[float]) -> float | None:

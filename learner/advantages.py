@@ -1,19 +1,18 @@
-"""From a group's rewards and credits to an advantage for every decision."""
+"""From a group's rewards and credits, through an advantage rule, to an advantage for every decision."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from contour_rl.data.answers import BOX_LENGTH, decisions
+from contour_rl.data.errors import UserError
 from contour_rl.data.records import Estimator, Group, Score
+from contour_rl.learner.rules import Rule, ScoredGroup, action_advantages, dect
 
-REWARD_FLOOR = 0.02
-"""A group whose rewards spread less than this has no grounding signal."""
-GAIN_FLOOR = 0.001
-"""The same for what the noise gained an instance."""
-TILT_FLOOR = 1e-6
-TILT = 0.5
-NO_TARGET_SCALE = 0.5
+RESIDUE = 1e-4
+"""A user's reward that varies by less than this share of its size is taken to be constant."""
 
 
 @dataclass(frozen=True)
@@ -23,47 +22,46 @@ class Advantages:
     actions: np.ndarray
     """[instances, vertices], zero on padding. A vertex's actions share it over all steps."""
 
+    @property
+    def teach_grounding(self) -> bool:
+        return any(tokens.any() for tokens in self.tokens)
 
-def advantages(group: Group, score: Score, estimator: Estimator) -> Advantages:
-    overall = standardise(score.rewards, REWARD_FLOOR) * (1 if group.sample.targets else NO_TARGET_SCALE)
-    tokens = []
-    for rollout, span, advantage in zip(group.rollouts, group.spans, overall, strict=True):
-        credits = score.credits[span]
-        # A decision belongs to the box that it adds or places. To refuse or to stop belongs to none.
-        owners = decisions(rollout.answer) // BOX_LENGTH
-        by_box = tilted(advantage, credits, np.bincount(owners)[: len(credits)])
-        tokens.append(np.append(by_box, advantage)[owners])
-    return Advantages(tokens, _action_advantages(group, score, estimator, overall))
+    @property
+    def teach_contours(self) -> bool:
+        return bool(self.actions.any())
 
 
-def standardise(values: np.ndarray, floor: float) -> np.ndarray:
-    """Zeros if the spread is under `floor`, so that rounding residue never becomes a signal."""
-    spread = values.std() if values.size else 0
-    return (values - values.mean()) / spread if spread >= floor else np.zeros_like(values)
+def reward_range(scores: Sequence[Score], largest: Callable[[list[float]], list[float]] = list) -> float:
+    """That of built-in terms is known. That of users' is taken from the step, whose other parts `largest` adds."""
+    users = np.concatenate([np.zeros(0), *(score.from_users for score in scores)])
+    known = max((score.known_range for score in scores), default=0.0)
+    high, depth, known = largest([users.max(initial=-np.inf), -users.min(initial=np.inf), known])
+    return known + max(high + depth, RESIDUE * max(high, depth), 1e-30)
 
 
-def tilted(advantage: float, credits: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A rollout's advantage for each of its instances, raised for the better ones. Its sign never flips."""
-    if not len(credits):
-        return credits
-    centred = credits - np.average(credits, weights=weights)
-    largest = np.abs(centred).max()
-    return advantage + TILT * abs(advantage) * (centred / largest if largest >= TILT_FLOOR else 0 * centred)
-
-
-def _action_advantages(group: Group, score: Score, estimator: Estimator, overall: np.ndarray) -> np.ndarray:
-    counts = group.contours.vertex_counts
+def advantages(group: Group, score: Score, estimator: Estimator, scale: float = 1.0, rule: Rule = dect) -> Advantages:
+    # A decision belongs to the box that it adds or places. To refuse or to stop belongs to none.
+    owners = [decisions(rollout.answer) // BOX_LENGTH for rollout in group.rollouts]
+    spans, counts = group.spans, group.contours.vertex_counts
+    per_box = [np.bincount(own)[: span.stop - span.start] for own, span in zip(owners, spans, strict=True)]
     real = np.arange(group.contours.calm.shape[1]) < counts[:, None]
-    result = np.zeros(real.shape)
-    if not group.sample.targets:
-        return result
-    if estimator == "shared":
-        for span, advantage in zip(group.spans, overall, strict=True):
-            result[span] = tilted(advantage, score.credits[span], counts[span])[:, None]
-    elif estimator == "paired":
-        result[score.touching] = standardise(score.gains[score.touching], GAIN_FLOOR)
-    elif score.touching.any():
-        # A vertex makes only its share of an instance's gain, and the floor shrinks with it.
-        counted = real & score.touching[:, None]
-        result[counted] = standardise(score.gains[counted], GAIN_FLOOR / counts[score.touching].mean())
-    return result * real
+    fields = score.rewards, score.credits, score.gains, score.counted, spans, np.concatenate(per_box), real
+    scored = ScoredGroup(*fields, bool(group.sample.targets), estimator, scale)
+
+    said = rule(scored)
+    parts: list[Any] = [*said] if isinstance(said, tuple) else [said]
+    overall, by_box, actions, *_ = [*parts, None, None]
+    overall = _checked(overall, score.rewards.shape)
+    by_box = overall.repeat(list(map(len, per_box))) if by_box is None else _checked(by_box, counts.shape)
+    actions = action_advantages(scored, by_box) if actions is None else _checked(actions, real.shape)
+    tokens = [
+        np.append(by_box[span], advantage)[own] for span, advantage, own in zip(spans, overall, owners, strict=True)
+    ]
+    return Advantages(tokens, actions * real)
+
+
+def _checked(values: object, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(values, dtype=float)
+    if array.shape != shape or not np.isfinite(array).all():
+        raise UserError(f"grpo.advantage must give finite numbers of the shape {shape}, and gave {values!r:.80}")
+    return array

@@ -1,12 +1,14 @@
 """Settings of the learner. Defaults are the paper's stage III."""
 
 import math
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from contour_rl.data.records import Estimator
 from contour_rl.data.settings import Settings
+from contour_rl.reward.code import Code
 
 
 class LearnerConfig(Settings):
@@ -37,9 +39,19 @@ class LearnerConfig(Settings):
         return {"vlim": share * self.vlim_rate, "contour": share * self.contour_rate}
 
 
+def _rule(spec: str) -> str:
+    if not re.fullmatch(r"dect|grpo|.+:\w+", spec):
+        raise ValueError(f"give dect, grpo, file.py:function or module:function, not {spec!r}")
+    return str(Code.named(spec))
+
+
 class GrpoConfig(Settings):
     estimator: Estimator = "vertex"
     """How the contour's actions get their advantages."""
+    advantage: Annotated[str, AfterValidator(_rule)] = "dect"
+    """The [advantage rule](rewards.md#advantage-rules): `dect`, `grpo` or `file.py:function`."""
+    max_idle_steps: PositiveInt = 50
+    """The run stops after this many steps in a row with no learning signal."""
     clip: PositiveFloat = 0.2
     """How far the ratio may stray from 1 before a decision stops pulling."""
     kl: NonNegativeFloat = 0.02

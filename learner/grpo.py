@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from contour_rl.data.answers import REFUSAL, Answer
-from contour_rl.data.records import Group, Score
+from contour_rl.data.records import Failure, Group, Score
 from contour_rl.data.sample import Sample
 from contour_rl.data.tally import Tally
-from contour_rl.learner.advantages import Advantages, advantages
+from contour_rl.learner.advantages import Advantages, advantages, reward_range
 from contour_rl.learner.config import GrpoConfig
-from contour_rl.policy.device import sum_over_ranks
+from contour_rl.learner.rules import Rule, dect
+from contour_rl.policy.device import max_over_ranks, sum_over_ranks
 from contour_rl.policy.model import Policy, is_base, is_lora
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import read_out
@@ -22,7 +23,7 @@ from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Reading
 
 MAX_IMPORTANCE = 2.0
-ScoredChunk = tuple[Sequence[Group], Sequence[View], Sequence[Score]]
+ScoredChunk = tuple[Sequence[Group], Sequence[View], Sequence[Score | Failure]]
 
 
 @dataclass(frozen=True)
@@ -39,21 +40,15 @@ class Experience:
     def answers(self) -> list[Answer]:
         return [rollout.answer for rollout in self.group.rollouts]
 
-    @property
-    def teaches_grounding(self) -> bool:
-        return any(tokens.any() for tokens in self.advantages.tokens)
-
-    @property
-    def teaches_contours(self) -> bool:
-        return bool(self.advantages.actions.any())
-
 
 class Grpo:
     """Each branch is a mean over a rollout's decisions, then over all of the step's rollouts, skipped ones included."""
 
-    def __init__(self, policy: Policy, config: GrpoConfig, temperature: float, action_noise: float, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, config: GrpoConfig, temperature: float, action_noise: float, seed: int, rule: Rule = dect
+    ) -> None:
         self.policy, self.config, self.temperature, self.action_noise = policy, config, temperature, action_noise
-        self._rollouts = 0
+        self._rule, self._rollouts = rule, 0
         policy.add_adapter(seed)
         tuned = {name: p.detach() for name, p in policy.vlim.named_parameters() if not is_base(f"vlim.{name}")}
         if config.reference == "initial":
@@ -71,24 +66,24 @@ class Grpo:
         pass
 
     def prepare(self, step: int, batch: Sequence[ScoredChunk], tally: Tally) -> list[Experience]:
-        items = []
-        for groups, views, scores in batch:
-            for group, view, score in zip(groups, views, scores, strict=True):
-                items.append(Experience(group, view, advantages(group, score, self.config.estimator)))
-                _describe(items[-1], score, tally)
-                tally.add("rollout/staleness", step - 1 - group.version)
-                tally.add("batch/checksum", zlib.crc32(group.sample.id.encode()))
-        self._rollouts = sum_over_ranks(sum(len(item.group.rollouts) for item in items), self.policy.device)
-        return [item for item in items if item.teaches_grounding or item.teaches_contours]
+        """A group whose reward failed counts for nothing, not even in the mean."""
+        device, items = self.policy.device, []
+        scored = [(g, v, s) for chunk in batch for g, v, s in zip(*chunk, strict=True) if isinstance(s, Score)]
+        scale = reward_range([score for *_, score in scored], lambda values: max_over_ranks(values, device))
+        for group, view, score in scored:
+            items.append(Experience(group, view, advantages(group, score, self.config.estimator, scale, self._rule)))
+            _describe(items[-1], step, len(self.policy.vlim.routed_blocks), tally)
+        self._rollouts = sum_over_ranks(sum(len(item.group.rollouts) for item in items), device)
+        return [item for item in items if item.advantages.teach_grounding or item.advantages.teach_contours]
 
     def loss(self, items: Sequence[Experience], tally: Tally) -> Tensor:
         policy = self.policy
         queries = [Query(item.view.to(policy.device), item.sample.expression, item.answers) for item in items]
-        grounding = any(item.teaches_grounding for item in items)
+        grounding = any(item.advantages.teach_grounding for item in items)
         with policy.autocast(), torch.set_grad_enabled(grounding):
             reading = policy.vlim(queries, self.temperature)
         loss = self._grounding(items, reading, tally) if grounding else torch.zeros((), device=policy.device)
-        if any(item.teaches_contours for item in items):
+        if any(item.advantages.teach_contours for item in items):
             loss = loss + self._contours(items, reading, tally)
         return loss / self._rollouts
 
@@ -116,8 +111,8 @@ class Grpo:
 
     def _contours(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
         """Replay. The routes, the actions and so the past rings are fixed. Features and means are computed anew."""
-        readout = read_out(self.policy.vlim, reading, [item.teaches_contours for item in items])
-        items = [item for item in items if item.teaches_contours]
+        readout = read_out(self.policy.vlim, reading, [item.advantages.teach_contours for item in items])
+        items = [item for item in items if item.advantages.teach_contours]
         played = [item.group.contours for item in items]
         counts = self._join([contours.vertex_counts for contours in played]).long()
         longest = int(counts.max())
@@ -148,11 +143,16 @@ class Grpo:
         return torch.from_numpy(np.concatenate(arrays)).to(self.policy.device, torch.float32)
 
 
-def _describe(item: Experience, score: Score, tally: Tally) -> None:
+def _describe(item: Experience, step: int, blocks: int, tally: Tally) -> None:
     sampled = [rollout for rollout in item.group.rollouts if not rollout.injected]
     gaps = np.concatenate([np.abs(rollout.log_probs - rollout.engine_log_probs) for rollout in sampled])
-    tally.add("reward/mean", score.rewards[[not r.injected for r in item.group.rollouts]].sum(), len(sampled))
+    tally.add("rollout/staleness", step - 1 - item.group.version)
+    tally.add("rollout/boxes", len(item.group.contours.vertex_counts), len(sampled))
+    tally.add("batch/checksum", zlib.crc32(item.sample.id.encode()))
+    routes = item.group.contours.routes.ravel()
+    for block, count in enumerate(np.bincount(routes, minlength=blocks).tolist()):
+        tally.add(f"routing/candidate_{block}", count, len(routes))
     tally.add("rollout/refusal_rate", sum(rollout.answer == REFUSAL for rollout in sampled), len(sampled))
     tally.add("rollout/engine_mismatch", gaps.sum(), len(gaps))
-    tally.add("signal/grounding", item.teaches_grounding)
-    tally.add("signal/contours", item.teaches_contours)
+    tally.add("signal/grounding", item.advantages.teach_grounding)
+    tally.add("signal/contours", item.advantages.teach_contours)

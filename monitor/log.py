@@ -1,11 +1,13 @@
-"""A run's figures, step by step: metrics.jsonl and TensorBoard scalars."""
+"""A run's figures, step by step: metrics.jsonl and TensorBoard."""
 
+import io
 import json
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -25,8 +27,12 @@ class MetricsLog:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
         self._event(step, summary=Summary(value=values))
 
+    def picture(self, step: int, name: str, image: Image.Image) -> None:
+        image.save(file := io.BytesIO(), "JPEG", quality=88, subsampling=0)
+        encoded = Summary.Image(height=image.height, width=image.width, encoded_image_string=file.getvalue())
+        self._event(step, summary=Summary(value=[Summary.Value(tag=name, image=encoded)]))
+
     def flush(self) -> None:
-        """Before a checkpoint, which must never be ahead of the log."""
         os.fsync(self._rows)
         self._events.flush()
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from contour_rl.data import masks, outlines
 from contour_rl.data.masks import Rle
@@ -12,10 +12,11 @@ from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.data.segmentation import Segmentation
 from contour_rl.data.store import Dataset
-from contour_rl.monitor.overlays import Objects, draw_outlines
+from contour_rl.monitor.overlays import INKS, Objects, draw_outlines
+from contour_rl.monitor.rollouts import Row
 
 TILE, CAPTION, GAP = 224, 36, 6
-COLUMNS, STEPS_SHOWN = 6, 5
+COLUMNS, STEPS_SHOWN, ROLLOUTS_SHOWN = 6, 5, 8
 
 Tile = tuple[Image.Image, str]
 
@@ -56,6 +57,45 @@ def worst_sheet(cases: Sequence[tuple[Sample, Prediction, float]]) -> Image.Imag
     return _sheet(_in_rows(tiles))
 
 
+def group_sheet(sample: Sample, rows: Sequence[Row]) -> Image.Image:
+    """The truth, then the logged rollouts of a group from the best down, each with its credits and its plan."""
+    backdrop, tiles = _backdrop(sample.photo.decode()), []
+    for row in sorted(rows, key=lambda row: -row["reward"])[:ROLLOUTS_SHOWN]:
+        credits = " ".join(f"{credit:.2f}" for credit in row["credits"])
+        caption = f"credits {credits}" if credits else "no target" + " (injected)" * row["injected"]
+        tiles.append(
+            (_with_plan(_logged(sample, backdrop, row), row["plan"]), f"reward {row['reward']:.3g}, {caption}")
+        )
+    return _sheet(_in_rows([_truth(sample, backdrop, "truth: "), *tiles], 3))
+
+
+def disagreement_sheet(cases: Sequence[tuple[Sample, Sequence[tuple[Row, float]]]]) -> Image.Image:
+    """For each sample, the truth and two logged rollouts with their new rewards."""
+    tiles = []
+    for sample, pair in cases:
+        tiles.append(_truth(sample, backdrop := _backdrop(sample.photo.decode()), "truth: "))
+        tiles += [(_logged(sample, backdrop, row), f"logged {row['reward']:.3g}, new {new:.3g}") for row, new in pair]
+    return _sheet(_in_rows(tiles))
+
+
+def _logged(sample: Sample, backdrop: Image.Image, row: Row) -> Image.Image:
+    return _outlined(backdrop, [[np.reshape(ring, (-1, 2)) / sample.scale[:2]] for ring in row["contours"]])
+
+
+def _with_plan(tile: Image.Image, plan: Sequence[Sequence[float]]) -> Image.Image:
+    """In a corner: a row for each instance and a column for each target, headed by its ink. White is a full match."""
+    if not np.size(plan):
+        return tile
+    inks = np.array([ImageColor.getrgb(ink) for ink in INKS])
+    cells = np.pad(np.clip(plan, 0, 1) * 255, ((1, 0), (1, 0)))[..., None].repeat(3, axis=2)
+    cells[1:, 0], cells[0, 1:] = (np.resize(inks, (count, 3)) for count in np.shape(plan))
+    side = max(2, min(13, TILE // 2 // max(cells.shape[:2])))
+    pixels = cells.repeat(side, axis=0).repeat(side, axis=1)
+    pixels[side - 1 :: side] = pixels[:, side - 1 :: side] = 90
+    tile.paste(Image.fromarray(pixels.astype(np.uint8)))
+    return tile
+
+
 def _steps(backdrop: Image.Image, paths: Sequence[np.ndarray]) -> list[Tile]:
     if not paths:
         return [(_outlined(backdrop, []), "the model found no target")]
@@ -92,8 +132,8 @@ def _outlined(backdrop: Image.Image, objects: Objects) -> Image.Image:
     return image.reduce(2)
 
 
-def _in_rows(tiles: Sequence[Tile]) -> list[Sequence[Tile]]:
-    return [tiles[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)]
+def _in_rows(tiles: Sequence[Tile], columns: int = COLUMNS) -> list[Sequence[Tile]]:
+    return [tiles[start : start + columns] for start in range(0, len(tiles), columns)]
 
 
 def _sheet(rows: Sequence[Sequence[Tile]]) -> Image.Image:

@@ -35,3 +35,11 @@ def sum_over_ranks(count: int, device: torch.device) -> int:
     if dist.is_initialized():
         dist.all_reduce(total)
     return int(total)
+
+
+def max_over_ranks(values: list[float], device: torch.device) -> list[float]:
+    """Every rank must call this."""
+    largest = torch.tensor(values, dtype=torch.float64, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.tolist()

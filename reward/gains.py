@@ -1,12 +1,26 @@
-"""The part of an instance's credit that each vertex's own noise earned."""
+"""The part of an instance's credit that the noise earned: as a whole, or vertex by vertex."""
 
 import numpy as np
 
 from contour_rl.data import masks
 from contour_rl.data.records import Group
+from contour_rl.reward.verdicts import Verdict
 
 STOPS = (np.arange(4) + 0.5) / 4
 """Where along an edge the targets' masks are read."""
+
+
+def instance_gains(calm: Verdict, sampled: Verdict, plan: np.ndarray) -> np.ndarray:
+    """[instances]: what a term's verdict on one rollout gained from the noise. The `plan` is the calm one.
+
+    Credits that did not move say nothing, so each instance gets the change of the score. That is a mean over the
+    instances, and so is multiplied by their number to be in the units of a credit.
+    """
+    if calm.qualities is not None and sampled.qualities is not None:
+        return (plan * (sampled.qualities - calm.qualities)).sum(axis=1)
+    if calm.credits is not None and sampled.credits is not None and (sampled.credits != calm.credits).any():
+        return sampled.credits - calm.credits
+    return np.full(len(plan), len(plan) * (sampled.score - calm.score))
 
 
 def vertex_gains(group: Group, plan: np.ndarray, quality: np.ndarray, areas: np.ndarray) -> np.ndarray:

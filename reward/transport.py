@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,12 +29,14 @@ class Transport:
 
 
 def dustbin_credits(
-    qualities: Sequence[ArrayLike], epsilon: float = EPSILON, dustbin: float = DUSTBIN
+    qualities: Sequence[ArrayLike], epsilon: float = EPSILON, dustbin: float | None = DUSTBIN
 ) -> list[Transport]:
     """Softly match M predictions to N targets, for each M x N array of pairwise qualities.
 
     A prediction's credit is the quality that the plan brings it. The reward is the harmonic mean of the mean credit
     and the mean coverage of a target. With no prediction it is 0, and with no target 1 / (1 + M).
+
+    With no `dustbin`, every prediction is spent on the targets, in equal shares. The reward is the mean credit.
     """
     if not epsilon > 0:
         raise ValueError(f"epsilon must be positive, not {epsilon}")
@@ -44,30 +46,47 @@ def dustbin_credits(
     for index, quality in enumerate(arrays):
         if quality.ndim != 2 or not np.isfinite(quality).all():
             raise ValueError(f"qualities[{index}] must be a finite M x N array; its shape is {quality.shape}")
-        predictions, targets = quality.shape
         if quality.size:
             batches[max(4, 1 << (max(quality.shape) - 1).bit_length())].append(index)
         else:
-            results[index] = Transport(0.0 if targets else 1 / (1 + predictions), np.zeros(predictions), quality)
+            results[index] = _settled(np.zeros(quality.shape), quality)
     for indices in batches.values():
         for index, plan in zip(indices, _plans([arrays[i] for i in indices], epsilon, dustbin), strict=True):
-            credits = (plan * arrays[index]).sum(axis=1)
-            # The harmonic mean of total / M and total / N.
-            results[index] = Transport(2 * float(credits.sum()) / sum(plan.shape), credits, plan)
+            results[index] = found = _settled(plan, arrays[index])
+            if dustbin is None:
+                results[index] = replace(found, reward=float(found.credits.mean()))
     return [results[index] for index in range(len(arrays))]
 
 
-def _plans(qualities: Sequence[np.ndarray], epsilon: float, dustbin: float) -> list[np.ndarray]:
+def hungarian_credits(quality: np.ndarray) -> Transport:
+    """The best one-to-one matching, in the place of the transport's soft one."""
+    from scipy.optimize import linear_sum_assignment
+
+    plan = np.zeros(quality.shape)
+    plan[linear_sum_assignment(quality, maximize=True)] = 1
+    return _settled(plan, quality)
+
+
+def _settled(plan: np.ndarray, quality: np.ndarray) -> Transport:
+    (predictions, targets), credits = quality.shape, (plan * quality).sum(axis=1)
+    # The harmonic mean of total / M and total / N.
+    return Transport(
+        2 * float(credits.sum()) / (predictions + targets) if targets else 1 / (1 + predictions), credits, plan
+    )
+
+
+def _plans(qualities: Sequence[np.ndarray], epsilon: float, dustbin: float | None) -> list[np.ndarray]:
     """Problems of different shapes share a batch. Each is padded to a square by a block that is closed to it."""
     size = max(max(quality.shape) for quality in qualities) + 2
     scores = np.full((len(qualities), size, size), -np.inf)
     rows, columns = np.empty((2, len(qualities), size))
     for index, quality in enumerate(qualities):
         m, n = quality.shape
-        scores[index, : m + 1, : n + 1] = scores[index, m + 1 :, n + 1 :] = dustbin
+        own = ([1.0] * m, [m / n] * n) if dustbin is None else ([1.0] * m + [n], [1.0] * n + [m])
+        height, width = map(len, own)
+        scores[index, :height, :width] = scores[index, height:, width:] = dustbin or 0
         scores[index, :m, :n] = quality
-        rows[index] = [1] * m + [n] + [1 / (size - m - 1)] * (size - m - 1)
-        columns[index] = [1] * n + [m] + [1 / (size - n - 1)] * (size - n - 1)
+        rows[index], columns[index] = (side + [1 / (size - len(side))] * (size - len(side)) for side in own)
     exponents = (scores - scores.max(axis=(1, 2), keepdims=True)) / epsilon
     if exponents.min(where=np.isfinite(exponents), initial=0) < -MAX_EXPONENT:
         raise ValueError(f"the qualities span more than {MAX_EXPONENT} epsilons: scale them down, or raise epsilon")

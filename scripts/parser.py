@@ -80,6 +80,19 @@ def _parser() -> argparse.ArgumentParser:
     submit.add_argument("--follow", metavar="JOB", help="follow the log of a job that was submitted before")
     submit.add_argument("--stop", metavar="JOB", help="make a job save and stop")
 
+    status = add(commands, "status", "status:status", "show how a run is going, or how it went")
+    reward = commands.add_parser("reward", help="try a reward on a run's rollouts, or swap it into the run")
+    actions = reward.add_subparsers(required=True, metavar="ACTION")
+    trial = add(actions, "try", "rewards:try_", "score a run's logged rollouts again, with no model")
+    swap = add(actions, "set", "rewards:set_", "swap a run's reward at its next step")
+    for command in (status, trial, swap):
+        command.add_argument("run", type=place, metavar="RUN", help="a run folder")
+    for command in (trial, swap):
+        command.add_argument("spec", metavar="SPEC", help="such as dect, reward.py:function or 'dect + 0.1 * count'")
+    trial.add_argument(
+        "--groups", type=partial(_count, least=1), default=128, metavar="N", help="the newest N (default: 128)"
+    )
+
     evaluate = add(commands, "eval", "evaluate:evaluate", "measure a checkpoint on a data set")
     score = add(commands, "score", "evaluate:score", "measure anyone's predictions on a data set")
     predict = add(commands, "predict", "predict:predict", "outline what phrases refer to, in a photo or a folder")
@@ -96,13 +109,14 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--cluster", metavar="ADDRESS", help="a running Ray cluster: auto, or HOST:PORT")
     predict.add_argument("image", type=Path, metavar="IMAGE", help="a photo, or a folder of them")
     predict.add_argument("expressions", nargs="+", metavar="EXPRESSION", help="in quotes; several share one pass")
-    for command in (evaluate, score, predict):
+    for command in (evaluate, score, predict, trial):
         command.add_argument(
             "--out",
-            type=Path if command is predict else place,
+            type=Path if command in (predict, trial) else place,
             metavar="DIR",
             help="default: a new folder in runs/, or none with --json",
         )
+    for command in (evaluate, score, predict, trial, status):
         command.add_argument(
             "--json", action="store_true", dest="as_json", help="print one JSON object and nothing else"
         )

@@ -1,6 +1,7 @@
 """The command submit."""
 
 import shlex
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from contour_rl.cluster.jobs import Jobs
 from contour_rl.data.errors import UserError
 from contour_rl.monitor.terminal import say
 from contour_rl.policy import names
+from contour_rl.reward.code import Code
+from contour_rl.reward.spec import Reward
 from contour_rl.scripts.configs import absolute, load_config, read_yaml
 from contour_rl.scripts.parser import parse
 
@@ -54,8 +57,22 @@ def _training(command: str, words: Sequence[str]) -> Job:
     source = given["config"]
     run = load_config(SftRun, source, overrides) if command == "sft" else load_config(TrainRun, source, overrides)
     say(f"The run folder will be {run.out}" + ", on the head node." * isinstance(run.out, Path))
-    files = {CONFIG: yaml.safe_dump(run.model_dump(mode="json", exclude_unset=True), allow_unicode=True)}
-    return [command, CONFIG, *["--check"] * given["check"]], files
+    fields, files = run.model_dump(mode="json", exclude_unset=True), {}
+
+    def shipped(code: Code) -> Code:
+        if not code.is_file:
+            return code
+        name = f"code-{zlib.crc32(code.where.encode()):08x}/{Path(code.where).name}"
+        files[name] = code.captured().source
+        return Code(name, code.name)
+
+    if isinstance(run, TrainRun):
+        reward = Reward.parse(run.reward)
+        fields["reward"] = str(Reward(reward.weights, tuple(map(shipped, reward.terms))))
+        fields.setdefault("grpo", {})["advantage"] = str(shipped(Code.named(run.grpo.advantage)))
+    return [command, CONFIG, *["--check"] * given["check"]], files | {
+        CONFIG: yaml.safe_dump(fields, allow_unicode=True)
+    }
 
 
 def _evaluation(words: Sequence[str]) -> Job:

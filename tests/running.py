@@ -73,7 +73,10 @@ def assert_same_run(out, unbroken):
     """Bit for bit, in the weights and in every figure but those of time."""
 
     def figures(folder):
-        return [{k: v for k, v in row.items() if not k.startswith(("time/", "throughput/"))} for row in rows(folder)]
+        return [
+            {k: v for k, v in row.items() if not k.startswith(("time/", "throughput/", "workers/", "queue/"))}
+            for row in rows(folder)
+        ]
 
     assert figures(out) == figures(unbroken)
     assert (out / "summary.json").read_text() == (unbroken / "summary.json").read_text()

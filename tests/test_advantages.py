@@ -6,7 +6,8 @@ from support import sample_of
 
 from contour_rl.data import answers, masks
 from contour_rl.data.records import Contours, Group, Rollout, Score
-from contour_rl.learner.advantages import advantages, standardise, tilted
+from contour_rl.learner.advantages import advantages
+from contour_rl.learner.rules import standardise, tilted
 from contour_rl.reward.config import ScoringConfig
 from contour_rl.reward.worker import RewardWorker
 
@@ -36,7 +37,7 @@ def score(group, estimator):
 def test_constant_and_near_constant_groups_have_no_advantage(estimator, residue):
     rng = np.random.default_rng(0)
     gains = rng.normal(0.1, residue, (8, VERTICES if estimator == "vertex" else 1))
-    flat = Score(rng.normal(0.7, residue, 8), rng.normal(0.7, residue, 8), np.ones(8, bool), gains)
+    flat = Score(rng.normal(0.7, residue, 8), rng.normal(0.7, residue, 8), np.ones(8, bool), gains, *[None] * 4)
     result = advantages(group_of(disc(), [CIRCLE] * 8), flat, estimator)
     assert not np.concatenate(result.tokens).any()
     assert not result.actions.any()

@@ -31,20 +31,26 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes_on_one_rank(cluster, 
     status, said = submit(cluster, "tiny", f"out={tmp_path}/never", env=wrong)
     assert (status, "wants another token" in said) == (1, True)
 
-    out, spread = tmp_path / "it's a $run", ("learner.workers=2", "rollout.workers=2", "checkpoint_every=100")
-    status, said = submit(cluster, *short_run[1:], *spread, "out=it's a $run", "--detach", cwd=tmp_path)
+    out, spread = (
+        tmp_path / "it's a $run",
+        ("learner.workers=2", "rollout.workers=2", "scoring.workers=2", "checkpoint_every=100"),
+    )
+    (tmp_path / "my reward.py").write_text("def boxes(rollout):\n    return len(rollout.boxes)\n")
+    reward = "reward=dect + 1e-9 * my reward.py:boxes"
+    status, said = submit(cluster, *short_run[1:], *spread, reward, "out=it's a $run", "--detach", cwd=tmp_path)
     (name,) = (line for line in said.splitlines() if line.startswith("raysubmit"))
     with Running("submit", "--address", URL, "--follow", name, **cluster.client) as job:
         job.until_step(out, 3)
         assert submit(cluster, "--stop", name)[0] == job.status() == 0
-        for team in ("Learner rank", "Rollout worker"):
+        for team in ("Learner rank", "Rollout worker", "Reward worker"):
             assert {line.split()[-1] for line in job.said.splitlines() if line.startswith(team)} == {
                 f"{HEAD}.",
                 f"{OTHER}.",
             }
         assert f"at step {len(rows(out))}. The same command resumes it." in job.said
     assert rows(out)[1]["grad_norm/contour"] == pytest.approx(rows(unbroken)[1]["grad_norm/contour"], rel=0.02)
-    run(*short_run, f"out={out}", "cluster.address=none")
+    assert rows(out)[1]["reward_terms/boxes"] > 0.5
+    run(*short_run, f"out={out}", reward, "cluster.address=none", cwd=tmp_path)
     assert batches(out) == batches(unbroken)
 
     status, said = submit(

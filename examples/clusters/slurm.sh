@@ -16,15 +16,19 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
 head=$(hostname --ip-address | cut -d' ' -f1)  # A batch script runs on the allocation's first node.
 port=$((20000 + SLURM_JOB_ID % 10000))
+# Ray asks cloud metadata servers where it is, unless this file is in its home. The workers need nothing from yours.
+ray_home=$(mktemp -d -p "$SLURM_SUBMIT_DIR" .ray-home-XXXX)
+echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
+ray=(env HOME="$ray_home" ray start)
 node=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE" --block)
 
 srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
-  ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${node[@]}" &
+  "${ray[@]}" --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${node[@]}" &
 until ray health-check --address="$head:$port" 2>/dev/null; do sleep 2; done
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
   srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --no-kill \
-    ray start --address="$head:$port" "${node[@]}" &
+    "${ray[@]}" --address="$head:$port" "${node[@]}" &
 fi
 
 exec contour-rl "$@" cluster.address="$head:$port" cluster.gpus=$((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE))
