@@ -8,7 +8,6 @@ the workers would hand each other is left out, since on a cluster it does not pa
 
 import argparse
 import io
-import math
 import tempfile
 import time
 from dataclasses import replace
@@ -65,7 +64,7 @@ class Sleeper:
         return 0.0
 
     def save(self, folder: Path) -> None:
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
 
     weights = check = load
     export = save
@@ -89,11 +88,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=24)
     options = parser.parse_args()
     workers, per_photo = options.rollout_workers, options.per_photo
-    # The fewest ranks whose update is quicker than the rollouts, with a chunk to spare.
-    chunks = options.groups // 8
-    ranks = math.ceil(
-        chunks / max(1, math.floor(0.85 * chunks / workers * ROLLOUT_MS[per_photo] / UPDATE_MS[per_photo]))
-    )
+    ranks = workers  # As the default plan has it.
     with tempfile.TemporaryDirectory() as name:
         folder, notes = Path(name), Path(name, "notes")
         write_dataset(folder / "data", photos(2000))

@@ -1,5 +1,6 @@
 """A run's checkpoints. Each is written whole or not at all, and is checked before it is trusted."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, digest, staged
+from contour_rl.data.folders import DRAFT, Format, digest, staged
 from contour_rl.data.s3 import Place, S3Path
 from contour_rl.monitor.terminal import say
 
@@ -46,6 +47,8 @@ class Checkpoints:
             try:
                 found = self._open(step)
             except UserError as error:
+                if isinstance(error.__cause__, OSError):  # The storage is at fault, and the checkpoint may be whole.
+                    raise
                 faults.append(f"the checkpoint of step {step} is damaged: {error}")
                 self._damaged.add(step)
                 continue
@@ -67,6 +70,11 @@ class Checkpoints:
         kept = {*whole[-KEPT:], summary["best"] and summary["best"]["step"]}
         for old in (saved for saved in self.steps() if saved < step and saved not in kept):
             self._remove(old)
+        if isinstance(self._folder, S3Path):
+            files, finished = self._folder.files(), self.steps()
+            self._folder.remove(
+                n for n in files if (match := re.match(r"step-(\d+)/", n)) and int(match[1]) not in finished
+            )
 
     def _open(self, step: int) -> Checkpoint:
         folder = self._folder / f"step-{step}"
@@ -85,7 +93,7 @@ class Checkpoints:
         if isinstance(folder, S3Path):
             folder.remove(sorted(folder.files(), key=lambda name: name != FORMAT.manifest))
         else:  # Hidden first, so that a kill leaves no half of one.
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.00000000")))
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{DRAFT}")))
 
 
 def _digest(folder: Path) -> str:

@@ -6,14 +6,14 @@ from itertools import cycle
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import ClusterConfig
-from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker, deliver_model, start_hosts
+from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker, start_hosts
 from contour_rl.cluster.plan import plan_eval
+from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.errors import UserError
 from contour_rl.data.jsonlines import validated
 from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.evaluation.metrics import Outcome
-from contour_rl.policy.names import locate
 
 BATCHES_AHEAD = 3
 """For each worker. It bounds memory."""
@@ -24,7 +24,7 @@ def evaluate(
     model: str, batches: Iterable[list[Sample]], true_boxes: bool, workers: int | None, address: str | None
 ) -> Generator[Judged, None, None]:
     """By default there is a worker for each GPU. One worker on this machine needs no Ray."""
-    locate(model)
+    weights = StartingModel(model)
     if address is None:
         import torch
 
@@ -34,7 +34,7 @@ def evaluate(
         with hosts.reserve(plan):
             try:
                 team = [hosts.spawn(f"evaluation worker {n}", seat) for n, seat in enumerate(plan.evaluators)]
-                calls = [hosts.build(one, roles.evaluator, deliver_model(hosts, one, model)) for one in team]
+                calls = [hosts.build(one, roles.evaluator, weights.deliver(hosts, one)) for one in team]
                 hosts.wait(calls, starting=True)
                 yield from judged(hosts, team, batches, true_boxes)
             except Lost as lost:

@@ -3,8 +3,9 @@
 import json
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from fnmatch import fnmatch
 from typing import Any
 
@@ -14,16 +15,15 @@ from contour_rl.cluster.checkpoints import Checkpoints
 from contour_rl.cluster.config import RunConfig
 from contour_rl.cluster.locks import LOCK, FileLock, Lease
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import Format, write_whole
+from contour_rl.data.folders import DRAFT, Format, write_whole
 from contour_rl.data.s3 import S3Path
 from contour_rl.data.scratch import Scratch
 from contour_rl.data.settings import flatten
+from contour_rl.monitor.terminal import say
 from contour_rl.policy import manifest
 
 FORMAT = Format("run", "run.json", version=2)
 CONFIG, METRICS, SUMMARY, ROLLOUTS = "config.yaml", "metrics.jsonl", "summary.json", "rollouts"
-DRAFTS = ".*." + "[0-9a-f]" * 8 + "*"
-"""What a killed run was in the middle of writing."""
 SHARE_SECONDS = 30
 Summary = dict[str, Any]
 
@@ -31,8 +31,11 @@ Summary = dict[str, Any]
 class RunFolder(ExitStack):
     """Held until `close`, or until the process ends. On S3, logs are kept in a local `path` and uploaded whole."""
 
-    def __init__(self, config: RunConfig, sources: Mapping[str, str]) -> None:
-        """`sources` has a fingerprint for each key whose content must stay the same."""
+    def __init__(self, config: RunConfig, sources: Mapping[str, str], vet: Callable[[bool], None] | None) -> None:
+        """`sources` has a fingerprint for each key whose content must stay the same.
+
+        `vet` is told whether this is a resume, and may refuse it before the config is overwritten.
+        """
         super().__init__()
         self._out = out = config.out
         names = set(out.files()) if isinstance(out, S3Path) else {path.name for path in out.glob("[!.]*")}
@@ -43,7 +46,7 @@ class RunFolder(ExitStack):
             self.path = stack.enter_context(closing(Scratch())).path if isinstance(out, S3Path) else out
             self.checkpoints = Checkpoints(out / "checkpoints", self.path)
             self._shared = time.monotonic()
-            self._claim(config, sources)
+            self._claim(config, sources, vet)
             self.push(stack.pop_all())
 
     def write_summary(self, summary: Summary) -> None:
@@ -51,6 +54,16 @@ class RunFolder(ExitStack):
 
     def confirm_lock(self) -> None:
         self._lock.confirm()
+
+    @contextmanager
+    def weathering(self) -> Iterator[None]:
+        """For what will be tried again soon, and is not worth ending a run for if S3 is away."""
+        try:
+            yield
+        except OSError as error:
+            if not isinstance(self._out, S3Path):
+                raise
+            say(f"Going on, though {self._out} can't be reached: {error}")
 
     def share(self, name: str) -> None:
         """Make a file that was written below `path` part of the run folder."""
@@ -64,7 +77,7 @@ class RunFolder(ExitStack):
             for path in (self.path / METRICS, *self.path.glob("tensorboard/*")):
                 self.share(path.relative_to(self.path).as_posix())
 
-    def _claim(self, config: RunConfig, sources: Mapping[str, str]) -> None:
+    def _claim(self, config: RunConfig, sources: Mapping[str, str], vet: Callable[[bool], None] | None) -> None:
         out, fields = self._out, config.model_dump(mode="json")
         if config.model.startswith(f"{out}/"):
             raise UserError(f"model is inside {out}, where this run would overwrite it: choose another out")
@@ -76,9 +89,12 @@ class RunFolder(ExitStack):
                 (out / METRICS).download(self.path / METRICS)
         elif any((out / name / manifest.FORMAT.manifest).is_file() for name in ("final", "best")):
             raise UserError(f"{out} holds a finished run, and no checkpoint to go on from: choose another out")
-        for draft in (*self.path.glob(DRAFTS), *self.path.glob(f"checkpoints/{DRAFTS}")):
+        for draft in (*self.path.glob(f".*{DRAFT}*"), *self.path.glob(f"checkpoints/.*{DRAFT}*")):
             shutil.rmtree(draft, ignore_errors=True)
-        self._write(FORMAT.manifest, FORMAT.text(sources=dict(sources)))
+        self.id: str = FORMAT.read(out)["id"] if saved else uuid.uuid4().hex
+        self._write(FORMAT.manifest, FORMAT.text(id=self.id, sources=dict(sources)))
+        if vet:
+            vet(bool(saved))
         self._write(CONFIG, yaml.safe_dump(fields, sort_keys=False, allow_unicode=True))
 
     def _require_same(self, config: RunConfig, fields: Mapping[str, Any], sources: Mapping[str, str]) -> None:

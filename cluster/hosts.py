@@ -15,13 +15,16 @@ from contour_rl.cluster.plan import Plan
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import move_files
 from contour_rl.data.scratch import Scratch
-from contour_rl.policy import names
 
 STARTUP_SECONDS = 1200
 
 
 class Lost(Exception):
     """A worker died, hung or raised, or something that it needed went down with a node."""
+
+
+class Unmet(UserError):
+    """The cluster lacks what a plan needs."""
 
 
 @dataclass(eq=False)
@@ -151,11 +154,6 @@ class InProcess:
 
     def announce(self, run: str, figures: Mapping[str, float]) -> None:
         pass
-
-
-def deliver_model(hosts: Hosts, worker: Worker, model: str) -> str:
-    """The model's name on the worker's node. Only the driver ever reads the hub or S3."""
-    return "+".join(str(hosts.deliver(worker, names.files_of(folder))) for folder in names.locate(model)) or model
 
 
 @contextmanager

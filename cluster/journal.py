@@ -31,7 +31,7 @@ class Journal(ExitStack):
         self._metrics = self.enter_context(closing(MetricsLog(folder.path, step)))
         self._logs: list[MetricsLog | WandbLog] = [self._metrics]
         if project := config.monitor.wandb:
-            log = WandbLog(project, str(config.out), config.model_dump(mode="json"), folder.path)
+            log = WandbLog(project, folder.id, str(config.out), config.model_dump(mode="json"), folder.path)
             self._logs.append(self.enter_context(closing(log)))
         self._rollouts = RolloutLog(config.out / ROLLOUTS, step, config.monitor.rollouts_mb * 1e6)
         every = {"eval": config.eval_every, "checkpoint": config.checkpoint_every}
@@ -42,11 +42,12 @@ class Journal(ExitStack):
             log.write(step, figures)
         self._announce(str(self._config.out), figures)
         self._display.show({"step": step, **figures})
-        if rollouts:
-            self._rollouts.write(rollouts)
-            if (every := self._config.monitor.picture_every) and (step == 1 or step % every == 0):
-                self._draw(step, rollouts)
-        self._folder.share_logs()
+        if rollouts and (every := self._config.monitor.picture_every) and (step == 1 or step % every == 0):
+            self._draw(step, rollouts)
+        with self._folder.weathering():
+            self._folder.share_logs()
+            if rollouts:
+                self._rollouts.write(rollouts)
 
     def flush(self) -> None:
         """Before a checkpoint, which must never be ahead of the logs."""

@@ -1,15 +1,17 @@
 """The learner's ranks, addressed as one."""
 
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.evaluation import judged
-from contour_rl.cluster.hosts import Call, Hosts, deliver_model
+from contour_rl.cluster.hosts import Call, Hosts
 from contour_rl.cluster.meter import Meter
 from contour_rl.cluster.plan import Plan
+from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.data.tally import Tally
@@ -17,26 +19,30 @@ from contour_rl.evaluation.metrics import Metrics, summarise
 
 
 class Learners:
-    def __init__(self, hosts: Hosts, config: SftRun | TrainRun, plan: Plan, meter: Meter, *given: object) -> None:
+    def __init__(
+        self, hosts: Hosts, config: SftRun | TrainRun, plan: Plan, model: StartingModel, meter: Meter, *given: object
+    ) -> None:
         """The ranks start in the background. They are `given` whatever else their stage needs."""
         self.hosts, self._meter = hosts, meter
         self.ranks = [hosts.spawn(f"learner rank {rank}", seat) for rank, seat in enumerate(plan.learners)]
-        models = [deliver_model(hosts, worker, config.model) for worker in self.ranks]
+        models = [model.deliver(hosts, worker) for worker in self.ranks]
         rendezvous = hosts.rendezvous(self.ranks)
         self._starting = [
-            hosts.build(worker, roles.learner, config, model, rank, len(self.ranks), rendezvous, *given)
-            for rank, (worker, model) in enumerate(zip(self.ranks, models, strict=True))
+            hosts.build(worker, roles.learner, config, name, rank, len(self.ranks), rendezvous, *given)
+            for rank, (worker, name) in enumerate(zip(self.ranks, models, strict=True))
         ]
 
     def await_start(self) -> None:
         self.hosts.wait(self._starting, starting=True)
 
-    def update(self, step: int, chunks: Sequence[Any]) -> Tally:
-        """The chunks are dealt out, so each travels to one rank alone."""
+    def update(self, step: int, chunks: Sequence[Any], meanwhile: Callable[[list[Call]], None] | None = None) -> Tally:
+        """The chunks are dealt out, so each travels to one rank alone. `meanwhile` returns when a call has ended."""
         shares = (list(chunks[rank :: len(self.ranks)]) for rank in range(len(self.ranks)))
         calls = [
             self.hosts.call(worker, "update", step, share) for worker, share in zip(self.ranks, shares, strict=True)
         ]
+        if meanwhile:
+            meanwhile(calls)
         tally = Tally(self.hosts.results(calls))
         for call in calls:
             self._meter.charge("learner", call)
@@ -53,11 +59,11 @@ class Learners:
 
     def export(self, into: Path) -> None:
         """Write the model into a folder on the driver's node."""
-        self.first("export", folder := self.ranks[0].scratch / "model")
+        self.first("export", folder := self.ranks[0].scratch / uuid.uuid4().hex)
         self.hosts.collect(self.ranks[0], folder, into)
 
     def save(self, into: Path) -> None:
-        self.all("save", folder := self.ranks[0].scratch / "state")
+        self.all("save", folder := self.ranks[0].scratch / uuid.uuid4().hex)
         self.hosts.collect(self.ranks[0], folder, into)
 
     def restore(self, folder: Path, step: int) -> None:

@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from contour_rl.cluster import checks
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.folder import Summary
-from contour_rl.cluster.hosts import Hosts, Lost, start_hosts
+from contour_rl.cluster.hosts import Hosts, Lost, Unmet, start_hosts
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.pipeline import Pipeline
 from contour_rl.cluster.plan import Plan, plan_sft, plan_train
@@ -28,7 +29,7 @@ def train(config: TrainRun, *, check: bool = False) -> Summary:
     reward, rule = Reward.parse(config.reward).captured(), Code.named(config.grpo.advantage).captured()
 
     def attempt(hosts: Hosts, plan: Plan) -> None:
-        learners = Learners(hosts, config, plan, run.meter, rule)
+        learners = Learners(hosts, config, plan, run.model, run.meter, rule)
         pipeline = Pipeline(hosts, config, plan, run, rewards)
         referee = Referee(config, run, pipeline)
         run.resume(learners)
@@ -41,16 +42,15 @@ def train(config: TrainRun, *, check: bool = False) -> Summary:
             for ahead in pipeline.due(step):
                 pipeline.roll_out(ahead, run.sample(ahead))
             chunks, reports = pipeline.scored(step)
-            tally = learners.update(step, chunks)
+            tally = learners.update(step, chunks, meanwhile=pipeline.attend)
             pipeline.publish(step, learners)
             referee.review(reports, tally)
         run.finish(learners)
         if check:
             checks.everything(run, learners, pipeline)
 
-    with Run(config, {"grpo.advantage": f"{rule.name} {zlib.crc32(rule.source.encode())}"}) as run:
-        rewards = RewardHistory(config.out)
-        rewards.begin(reward, resuming=bool(run.folder.checkpoints.steps()))
+    rewards, sources = RewardHistory(config.out), {"grpo.advantage": f"{rule.name} {zlib.crc32(rule.source.encode())}"}
+    with Run(config, sources, vet=partial(rewards.begin, reward)) as run:
         return _persevere(run, partial(plan_train, config), attempt)
 
 
@@ -59,7 +59,7 @@ def sft(config: SftRun, *, check: bool = False) -> Summary:
     config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
 
     def attempt(hosts: Hosts, plan: Plan) -> None:
-        learners = Learners(hosts, config, plan, run.meter)
+        learners = Learners(hosts, config, plan, run.model, run.meter)
         run.resume(learners)
         for step in run.steps(learners):
             samples = run.sample(step)
@@ -75,15 +75,24 @@ def sft(config: SftRun, *, check: bool = False) -> Summary:
 
 
 def _persevere(run: Run, make_plan: Callable[[int], Plan], attempt: Callable[[Hosts, Plan], None]) -> Summary:
-    """After the loss of a rank or a node, plan again for what is there, and go on from the last checkpoint."""
+    """After the loss of a rank or a node, go on from the last checkpoint: with fewer GPUs, if they don't come back."""
     with start_hosts(run.config.cluster) as hosts:
+        gpus, recovering = run.config.cluster.gpus, False
+        full = make_plan(hosts.free_gpus() if gpus is None else gpus)
         while True:
-            plan = make_plan(hosts.free_gpus())
-            say(f"The plan: {plan.describe()}.")
             try:
-                with hosts.reserve(plan):
+                with ExitStack() as stack:
+                    say(f"The plan: {(plan := full).describe()}.")
+                    try:
+                        stack.enter_context(hosts.reserve(plan))
+                    except Unmet:
+                        if not (recovering and 0 < (plan := make_plan(hosts.free_gpus())).gpus < full.gpus):
+                            raise
+                        say(f"Going on with what is left: {plan.describe()}.")
+                        stack.enter_context(hosts.reserve(plan))
                     attempt(hosts, plan)
                 return run.summary
             except Lost as lost:
                 run.note_failure(lost)
                 say("Starting again from the last checkpoint.")
+                recovering = True

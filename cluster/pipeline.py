@@ -1,6 +1,7 @@
 """Chunks on their way through the rollout and reward workers. A lost worker is replaced, and its chunks redone."""
 
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -8,7 +9,7 @@ from typing import Any
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import TrainRun
-from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker, deliver_model
+from contour_rl.cluster.hosts import Call, Hosts, Lost, Worker
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.plan import Plan
 from contour_rl.cluster.rewards import RewardHistory
@@ -35,7 +36,7 @@ class Pipeline:
     def __init__(self, hosts: Hosts, config: TrainRun, plan: Plan, run: Run, rewards: RewardHistory) -> None:
         """The workers start in the background."""
         self.hosts, self.config, self.plan, self.rewards = hosts, config, plan, rewards
-        self._meter, self._note_failure = run.meter, run.note_failure
+        self._model, self._meter, self._note_failure = run.model, run.meter, run.note_failure
         self._loading: list[Call] = []
         self._starting = [self._hire_rollout_worker(index) for index in range(len(plan.rollouts))]
         self.rollout_workers = [call.worker for call in self._starting]
@@ -66,7 +67,7 @@ class Pipeline:
 
     def scored(self, step: int) -> tuple[list[tuple[Any, ...]], list[Report]]:
         """The groups, views and scores of each of the step's chunks, which stay where they were made; and reports."""
-        self._await(step)
+        self._work_while(lambda: not all(job.done for job in self._jobs[step]))
         jobs = self._jobs.pop(step)
         reports = self.hosts.results([job.call for job in jobs])
         for job, report in zip(jobs, reports, strict=True):
@@ -83,6 +84,10 @@ class Pipeline:
                 self._meter.charge("sync", call)
         return [(*job.rolling.outputs, job.call.outputs[0]) for job in jobs], reports
 
+    def attend(self, others: Sequence[Call]) -> None:
+        """Move on the steps that run ahead, until one of the `others` has ended or nothing is left to do."""
+        self._work_while(lambda: bool(self._running()), others)
+
     def trial(self, groups: Any, reward: Reward) -> list[Score | Failure]:
         """What every reward worker makes of the groups."""
         calls = [self.hosts.call(worker, "trial", groups, reward) for worker in self.reward_workers]
@@ -94,14 +99,19 @@ class Pipeline:
         for job in (job for jobs in self._jobs.values() for job in jobs):
             job.scoring, job.done = None, False
 
-    def _await(self, step: int) -> None:
+    def _running(self) -> dict[Call, Job]:
+        return {job.call: job for jobs in self._jobs.values() for job in jobs if not job.done}
+
+    def _work_while(self, needed: Callable[[], bool], others: Sequence[Call] = ()) -> None:
         heard: dict[Worker, float] = {}
-        while not all(job.done for job in self._jobs[step]):
-            running = {job.call: job for jobs in self._jobs.values() for job in jobs if not job.done}
+        while needed():
+            running = self._running()
             scoring = sum(job.scoring is not None for job in running.values())
             self._meter.peak("queue/rollout", max(0, len(running) - scoring - len(self.rollout_workers)))
             self._meter.peak("queue/reward", max(0, scoring - len(self.reward_workers)))
-            for call in self.hosts.finished(list(running), 1):
+            for call in self.hosts.finished([*running, *others], 1):
+                if call not in running:
+                    return
                 heard.pop(call.worker, None)
                 if (job := running.pop(call)).call is call and not self._advance(job):
                     heard.clear()
@@ -149,7 +159,7 @@ class Pipeline:
 
     def _hire_rollout_worker(self, index: int) -> Call:
         worker = self.hosts.spawn(f"rollout worker {index}", self.plan.rollouts[index])
-        model = deliver_model(self.hosts, worker, self.config.model)
+        model = self._model.deliver(self.hosts, worker)
         return self.hosts.build(worker, roles.rollout_worker, self.config, model, self.plan.engine, worker.scratch)
 
     def _hire_reward_worker(self, index: int) -> Call:

@@ -42,15 +42,14 @@ class Plan:
         return f"{', '.join(teams)} {where}; {pace}"
 
 
-def plan_sft(config: SftRun, found: int) -> Plan:
-    gpus = _gpus(config, found)
+def plan_sft(config: SftRun, gpus: int) -> Plan:
     ranks = config.learner.workers or _within(gpus, config.expressions_per_step / config.expressions_per_image)
     return Plan(ranks if gpus else 0, range(ranks))
 
 
-def plan_train(config: TrainRun, found: int) -> Plan:
+def plan_train(config: TrainRun, gpus: int) -> Plan:
     """The two sides cost about the same, so by default each gets half of the GPUs, as far as a step has photos."""
-    gpus, photos = _gpus(config, found), config.groups_per_step / config.expressions_per_image
+    photos = config.groups_per_step / config.expressions_per_image
     ranks, workers, staleness = config.learner.workers, config.rollout.workers, config.rollout.max_staleness
     share = config.cluster.share_gpus
     if not gpus:
@@ -83,10 +82,6 @@ def plan_train(config: TrainRun, found: int) -> Plan:
 def plan_eval(workers: int | None, gpus: int) -> Plan:
     count = workers or max(1, gpus)
     return Plan(min(count, gpus), evaluators=[index % (gpus or count) for index in range(count)])
-
-
-def _gpus(config: SftRun | TrainRun, found: int) -> int:
-    return found if config.cluster.gpus is None else config.cluster.gpus
 
 
 def _within(gpus: int, photos: float) -> int:

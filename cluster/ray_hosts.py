@@ -37,14 +37,10 @@ class RayHosts:
         self._config, self._environment = config, environment
         self._job, self._here = uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
         self._actor: Any = ray.remote(num_cpus=0)(Actor)
-        self._released = 0
         self._gauges: dict[str, Gauge] = {}
 
     def free_gpus(self) -> int:
-        """If all are taken, the run plans for them and waits. Those that it has just let go take a moment to show."""
-        deadline = time.monotonic() + 30
-        while ray.available_resources().get("GPU", 0) < self._released and time.monotonic() < deadline:
-            time.sleep(0.5)
+        """If all are taken, the run plans for them and waits."""
         return int(ray.available_resources().get("GPU", 0)) or int(ray.cluster_resources().get("GPU", 0))
 
     @contextmanager
@@ -54,17 +50,17 @@ class RayHosts:
             yield
         finally:
             self._seats.close()
-            alive = alive_nodes()
-            self._released = sum(node in alive for node in self._seats.nodes[: plan.gpus])
             self._sweep()
 
     def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
-        seats = self._seats
-        threads = int(os.environ.get("OMP_NUM_THREADS") or 0) if self._config.address == "local" else 0
-        actor = self._actor.options(
-            num_gpus=GPU_SHARE if gpu and seat < seats.plan.gpus else 0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(seats.group, seat),
-        ).remote(name, self._job, self._environment, min(threads or 1 << 20, seats.threads(seat)) if gpu else 1)
+        seats, threads = self._seats, self._seats.threads(seat) if gpu else 1
+        if self._config.address == "local":
+            threads = min(threads, int(os.environ.get("OMP_NUM_THREADS") or threads))
+        share = GPU_SHARE if gpu and seat < seats.plan.gpus else 0
+        hidden = {} if share else {"CUDA_VISIBLE_DEVICES": ""}  # Ray shows every GPU to a worker that asks for none.
+        there = PlacementGroupSchedulingStrategy(seats.group, seat)
+        actor = self._actor.options(num_gpus=share, scheduling_strategy=there)
+        actor = actor.remote(name, self._job, self._environment | hidden, threads)
         worker = Worker(name, seat, actor, Path())
         worker.node, worker.scratch, process = self._ask(worker, actor.settle.remote())
         say(f"{name.capitalize()} is process {process} on {seats.address(seat)}.")
@@ -133,7 +129,9 @@ class RayHosts:
         if worker.node == self._here:
             move_files(folder, into)
             return
-        for name, size in self._ask(worker, worker.handle.sizes.remote(folder)).items():
+        if not (sizes := self._ask(worker, worker.handle.sizes.remote(folder))):
+            raise Lost(f"what {worker.name} wrote to {folder} is gone")
+        for name, size in sizes.items():
             with (into / name).open("wb") as file:
                 for start in range(0, size, PIECE):
                     file.write(self._ask(worker, worker.handle.read.remote(folder / name, start, PIECE)))

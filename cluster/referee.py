@@ -61,7 +61,10 @@ class Referee:
         if time.monotonic() - self._polled < POLL_SECONDS:
             return
         self._polled = time.monotonic()
-        for name, reward in self._requests.pending():
+        pending = []
+        with self._run.folder.weathering():
+            pending = list(self._requests.pending())
+        for name, reward in pending:
             if objection := self._objection(reward):
                 text = f"Refused the reward {reward}, and training goes on: {objection}"
             else:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import delete, read_json, sizes_in, write_whole
@@ -20,11 +21,14 @@ class RewardHistory:
 
     def __init__(self, out: Place) -> None:
         self._out = out
-        self._entries = read_json(out / HISTORY) if (out / HISTORY).is_file() else []
-        self._rewards = list(map(Reward.from_json, self._entries))
+        self._entries: list[dict[str, Any]] = []
+        self._rewards: list[Reward] = []
 
-    def begin(self, configured: Reward, *, resuming: bool) -> None:
+    def begin(self, configured: Reward, resuming: bool) -> None:
         """On a resume the record rules, so the config must name a reward in it, from files that it has seen."""
+        if resuming or (self._out / HISTORY).is_file():
+            self._entries = read_json(self._out / HISTORY)
+            self._rewards = list(map(Reward.from_json, self._entries))
         if not resuming and not (len(self._rewards) > 1 and self._knows(configured)):
             self._entries, self._rewards = [], []
             self.add(1, configured)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 
 import pyarrow as pa
@@ -15,8 +15,9 @@ from contour_rl.cluster.interrupt import Stopped, deferred_signals
 from contour_rl.cluster.journal import Journal
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.meter import Meter
+from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import staged
+from contour_rl.data.folders import remove, staged
 from contour_rl.data.generate import write_scenes
 from contour_rl.data.sample import Sample
 from contour_rl.data.store import FORMAT as DATASET
@@ -26,13 +27,15 @@ from contour_rl.evaluation.batches import batches
 from contour_rl.evaluation.metrics import Metrics
 from contour_rl.monitor.pictures import evolution_sheet, pick_examples
 from contour_rl.monitor.terminal import say
-from contour_rl.policy import manifest, names
+from contour_rl.policy import manifest
 
 MAX_SKIPPED_IN_A_ROW = 5
 
 
 class Run(ExitStack):
-    def __init__(self, config: SftRun | TrainRun, sources: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: SftRun | TrainRun, sources: Mapping[str, str], vet: Callable[[bool], None] | None = None
+    ) -> None:
         """`sources` are fingerprints of what must not change on a resume, besides the model and the data."""
         super().__init__()
         self.config, self.step, self.meter, self._halted = config, 0, Meter(), ""
@@ -43,12 +46,13 @@ class Run(ExitStack):
             # Bad data or a bad model is refused before a folder is made.
             manifest.read_config(config.model)
             feed = Feed(config, Dataset(config.data), config.eval_split) if config.data else None
+            self.model = StartingModel(config.model)
             sources = {
                 **sources,
-                "model": names.fingerprint(config.model),
+                "model": self.model.fingerprint(),
                 "data": feed.dataset.digest if feed else "scenes",
             }
-            self.folder = stack.enter_context(closing(RunFolder(config, sources)))
+            self.folder = stack.enter_context(closing(RunFolder(config, sources, vet)))
             self.feed = stack.enter_context(closing(feed or Feed(config, self._scenes(), config.eval_split or "val")))
             self.push(stack.pop_all())
 
@@ -137,6 +141,7 @@ class Run(ExitStack):
     def _scenes(self) -> Dataset:
         if not ((scenes := self.config.out / "data") / DATASET.manifest).is_file():
             say(f"Generating scenes in {scenes}")
+            remove(scenes)  # On S3, what a killed run had uploaded.
             write_scenes(scenes)
         return Dataset(scenes)
 
@@ -155,6 +160,7 @@ class Run(ExitStack):
     def _save(self, learners: Learners) -> None:
         with self.folder.checkpoints.saving(self.step, self.summary) as draft:
             learners.save(draft)
+            self.folder.confirm_lock()
         self._failures = 0
         self._export_if_best(learners)
 
@@ -165,6 +171,6 @@ class Run(ExitStack):
         self.folder.write_summary(self.summary)
 
     def _export(self, learners: Learners, name: str) -> None:
-        self.folder.confirm_lock()
         with staged(self.config.out / name, manifest.FORMAT.manifest) as draft:
             learners.export(draft)
+            self.folder.confirm_lock()

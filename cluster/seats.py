@@ -6,12 +6,11 @@ from collections import Counter
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
-from contour_rl.cluster.hosts import Lost
+from contour_rl.cluster.hosts import Unmet
 from contour_rl.cluster.plan import Plan
-from contour_rl.data.errors import UserError
 from contour_rl.monitor.terminal import say
 
-GRACE_SECONDS = 3
+GRACE_SECONDS = 10
 """Ray takes a moment to place a group, and to free what the last one held."""
 
 
@@ -50,9 +49,8 @@ class Seats:
         return sorted({self.address(seat) for seat, node in enumerate(self.nodes) if node not in alive})
 
     def _await(self, seconds: float) -> None:
-        counted_on = alive_nodes()
         fits = not self._missing(ray.cluster_resources())
-        if self.group.wait(GRACE_SECONDS if fits else 0.1) or (fits and not seconds and self.group.wait(30)):
+        if self.group.wait(GRACE_SECONDS if fits else 0.1):
             return
         lack = self._missing(ray.available_resources()) or "a node with both a GPU and a core free"
         problem = f"the plan is {self.plan.describe()}, and the cluster lacks {lack}"
@@ -62,11 +60,7 @@ class Seats:
         while time.monotonic() < deadline:
             if self.group.wait(1):  # In short spells, so that Ctrl-C is heard.
                 return
-            if counted_on - alive_nodes():
-                raise Lost("a node that the plan counted on is gone")
-        raise UserError(
-            problem + (": add them, ask for fewer workers, or raise cluster.wait_seconds" if seconds else "")
-        )
+        raise Unmet(problem + (": add them, ask for fewer workers, or raise cluster.wait_seconds" if seconds else ""))
 
     def _missing(self, resources: dict[str, float]) -> str:
         needs = (

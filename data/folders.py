@@ -15,6 +15,9 @@ from contour_rl.data.errors import UserError
 from contour_rl.data.s3 import Place, S3Path
 from contour_rl.data.scratch import Scratch
 
+DRAFT = ".contour-rl-draft-"
+"""In the name of a folder that is only part written, or part removed."""
+
 
 @contextmanager
 def staged(folder: Place, manifest: str = "", *, replace: bool = True) -> Iterator[Path]:
@@ -33,7 +36,7 @@ def staged(folder: Place, manifest: str = "", *, replace: bool = True) -> Iterat
             folder.replace_with(draft, manifest)
         return
     folder = folder.resolve()
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
+    draft = folder.with_name(f".{folder.name}{DRAFT}{uuid.uuid4().hex[:8]}")
     old = draft.with_name(f"{draft.name}.old")
     draft.mkdir(parents=True)
     try:
@@ -119,7 +122,7 @@ def read_json(path: Place, object_hook: Callable[[dict[str, Any]], Any] | None =
     try:
         return json.loads(path.read_bytes(), object_hook=object_hook)
     except OSError as error:
-        raise UserError(f"{path} can't be read: {error.strerror or error}") from None
+        raise UserError(f"{path} can't be read: {error.strerror or error}") from error
     except UnicodeDecodeError:
         raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -100,7 +100,8 @@ Place = Path | S3Path
 
 
 def place(name: str | os.PathLike[str] | S3Path) -> Place:
-    text = str(name)
+    if not isinstance(name, str | os.PathLike | S3Path) or not (text := str(name)).removeprefix(SCHEME).strip("/"):
+        raise ValueError(f"give a path or an {SCHEME} address")
     if text.startswith(SCHEME):
         return S3Path("/".join(filter(None, text.removeprefix(SCHEME).split("/"))))
     if "://" in text:

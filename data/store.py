@@ -73,7 +73,7 @@ class Dataset:
     """Samples are numbered in stored order. Only a few numbers for each stay in memory."""
 
     def __init__(self, folder: Place) -> None:
-        self.digest: str = FORMAT.read(folder).get("digest", "")
+        self.digest: str = FORMAT.read(folder)["digest"]
         self.folder = folder
         local = folder.cached([TABLE]) if isinstance(folder, S3Path) else folder
         self._reading = threading.Lock()

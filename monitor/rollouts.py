@@ -1,5 +1,6 @@
 """The log of rollouts: Parquet files with a row a rollout, of which the newest are kept."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -87,7 +88,7 @@ def made_of(
 
 def read_newest(folder: Place, groups: int) -> list[list[Row]]:
     found: list[list[Row]] = []
-    for name in sorted(sizes_in(folder), reverse=True):
+    for name in reversed(_files(folder)):
         if len(found) < groups:
             found = by_group(pq.read_table(pa.BufferReader((folder / name).read_bytes()))) + found
     return found[-groups:]
@@ -96,7 +97,7 @@ def read_newest(folder: Place, groups: int) -> list[list[Row]]:
 class RolloutLog:
     def __init__(self, folder: Place, resumed_step: int, max_bytes: float) -> None:
         """Forget the steps after `resumed_step`. No file spans a checkpoint."""
-        self._folder, self._max_bytes, self._sizes = folder, max_bytes, dict(sorted(sizes_in(folder).items()))
+        self._folder, self._max_bytes, self._sizes = folder, max_bytes, _files(folder)
         self._tables: list[pa.Table] = []
         self._flushed = time.monotonic()
         for name in [name for name in self._sizes if name >= _name(resumed_step + 1)]:
@@ -123,6 +124,13 @@ class RolloutLog:
     def _drop(self, name: str) -> None:
         delete(self._folder / name)
         del self._sizes[name]
+
+
+def _files(folder: Place) -> dict[str, int]:
+    """The log's own, with their sizes, oldest first."""
+    return {
+        name: size for name, size in sorted(sizes_in(folder).items()) if re.fullmatch(r"from-step-\d+\.parquet", name)
+    }
 
 
 def _name(first_step: int) -> str:

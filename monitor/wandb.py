@@ -1,6 +1,5 @@
 """The same figures and pictures for Weights & Biases."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,8 @@ from contour_rl.data.errors import UserError
 
 
 class WandbLog:
-    def __init__(self, project: str, run: str, config: Mapping[str, Any], folder: Path) -> None:
-        """A run folder is one W&B run, also across resumes."""
+    def __init__(self, project: str, identity: str, run: str, config: Mapping[str, Any], folder: Path) -> None:
+        """One `identity` is one W&B run, also across resumes."""
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         try:
             import wandb
@@ -22,7 +21,6 @@ class WandbLog:
                 "monitor.wandb is set, but wandb is missing: install contour-rl with its wandb extra"
             ) from None
         self._picture = wandb.Image
-        identity = hashlib.sha256(run.encode()).hexdigest()[:16]
         try:
             self._run = wandb.init(
                 project=project,

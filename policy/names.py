@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import digest
 from contour_rl.data.s3 import SCHEME, S3Path, place
 from contour_rl.policy.config import TINY, UNTRAINED
 
@@ -40,10 +39,6 @@ def locate(model: str, *, weights: bool = True) -> list[Path]:
 def files_of(folder: Path) -> list[Path]:
     """All that loading may read."""
     return sorted({path for pattern in EVERYTHING for path in folder.glob(pattern) if path.name[0] != "."})
-
-
-def fingerprint(model: str) -> str:
-    return digest(path for folder in locate(model) for path in files_of(folder))
 
 
 def _path(name: str) -> Path:

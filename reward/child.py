@@ -56,7 +56,8 @@ class Child:
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.kill()
+            with suppress(ProcessLookupError):  # Its group has whatever it started.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._pipe.close()
         self._process = None

@@ -90,7 +90,7 @@ def test_sigkill_at_a_random_moment_and_during_a_save_loses_nothing(short_run, u
         job.until_step(tmp_path, rng.randrange(1, 8))
         time.sleep(rng.uniform(0, 0.3))
     with Running(*arguments) as job:
-        draft = rng.choice(["checkpoints/.step-1*", ".best.*"])
+        draft = rng.choice(["checkpoints/.step-1*", ".best.contour-rl-draft-*"])
         while not list(tmp_path.glob(draft)):
             assert job.process.poll() is None
         job.kill()

@@ -31,7 +31,6 @@ def plan(gpus, *overrides):
         (4, "rollout.workers=3 rollout.max_staleness=0", (4, [0], [1, 2, 3], 0, 5)),
         (1, "rollout.workers=2", (1, [0], [0, 0], 0, 8)),
         (1, "learner.workers=2", (2, [0, 1], [0], 0, 8)),
-        (0, "cluster.gpus=2", (2, [0], [1], 1, 8)),
         (0, "rollout.max_staleness=2", (0, [0], [1], 2, 8)),
     ],
 )
@@ -74,32 +73,45 @@ def test_slurms_allocation_is_respected(monkeypatch):
 
 
 SEATING = """
-import functools, os, types
+import functools, os, time, types
 from contour_rl.cluster.offline import keep_local
 keep_local()
 import ray
-from contour_rl.cluster.config import ClusterConfig
-from contour_rl.cluster.hosts import start_hosts
-from contour_rl.cluster.plan import Plan
+from contour_rl.cluster import loops
+from contour_rl.cluster.config import ClusterConfig, SftRun
+from contour_rl.cluster.hosts import Lost, start_hosts
+from contour_rl.cluster.plan import Plan, plan_sft
 from contour_rl.data.errors import UserError
 
 ray.init = functools.partial(ray.init, num_gpus=2)
 with start_hosts(ClusterConfig()) as hosts:
     with hosts.reserve(Plan(2, learners=[0, 1])):
-        workers = [hosts.spawn("a", seat, gpu=gpu) for seat, gpu in ((0, True), (1, True), (0, True))]
+        workers = [hosts.spawn("a", seat, gpu=gpu) for seat, gpu in ((0, True), (1, True), (0, True), (1, False))]
         hosts.wait([hosts.build(w, lambda: types.SimpleNamespace(get=os.getenv)) for w in workers])
-        print(*hosts.results([hosts.call(worker, "get", "CUDA_VISIBLE_DEVICES") for worker in workers]))
+        print(*hosts.results([hosts.call(one, "get", "CUDA_VISIBLE_DEVICES") for one in workers]), sep="|")
     try:
         hosts.reserve(Plan(3, learners=[0, 1, 2])).__enter__()
     except UserError as error:
         print(error)
+
+plans = []
+def attempt(hosts, plan):
+    plans.append(plan.gpus)
+    if len(plans) == 1:  # Another job takes a GPU as soon as it is let go.
+        hosts.other = ray.util.placement_group([{"GPU": 1}])
+        raise Lost("a rank died")
+
+run = types.SimpleNamespace(config=SftRun(model="tiny"), summary={}, note_failure=lambda _: time.sleep(2))
+loops._persevere(run, functools.partial(plan_sft, run.config), attempt)
+print(plans)
 """
 
 
-def test_workers_of_one_seat_see_one_gpu_and_a_plan_too_large_fails_at_once(monkeypatch):
+def test_who_sees_which_gpu_and_what_happens_when_there_are_too_few(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     done = subprocess.run([sys.executable, "-c", SEATING], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    seen, refusal = done.stdout.splitlines()[-2:]
-    assert seen in ("5 7 5", "7 5 7")
+    seen, refusal, plans = done.stdout.splitlines()[-3:]
+    assert plans == "[2, 1]"
+    assert seen in ("5|7|5|", "7|5|7|")
     assert "of its 3 GPUs" in refusal

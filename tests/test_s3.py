@@ -58,7 +58,7 @@ def test_a_run_on_s3_is_killed_and_resumed_bit_for_bit(bucket, short_run, unbrok
         assert "another run is writing" in capsys.readouterr().err
         job.until((out / "checkpoints/step-10/checkpoint.json").is_file)
     assert (out / "lock").is_file()
-    (out / "checkpoints/step-20/state.safetensors").write_bytes(b"an upload that was cut short")
+    (out / "checkpoints/step-13/state.safetensors").write_bytes(b"an upload that was cut short")
     assert f"Resuming {out} from step 10" in run(*arguments).stderr
     for name in out.files():
         (out / name).download(tmp_path / name)

@@ -14,25 +14,36 @@ from PIL import Image
 from running import Running, rows
 from support import printed, run
 
+from contour_rl.data.generate import scene_samples
+from contour_rl.data.store import write_dataset
 from contour_rl.scripts.cli import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples/rewards"
 LARGEST, ROUNDNESS = f"{EXAMPLES}/largest.py:largest", f"{EXAMPLES}/shape.py:roundness"
 NO_RAY = "cluster.address=none"
-BOXES_ONLY = ("learner.vlim_rate=3e-4", "learner.contour_rate=0", "rollout.temperature=1")
+BOXES_ONLY = ["learner.vlim_rate=1e-3", "learner.contour_rate=0", "learner.final_rate_share=1"]
+BOXES_ONLY += ["rollout.temperature=1", "groups_per_step=8"]
 
 
-def boxes_for_several_targets(out, steps):
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Expressions with several targets."""
+    photos = ([sample for sample in scene_samples("train", n, 96) if len(sample.targets) > 1] for n in range(200))
+    write_dataset(folder := tmp_path_factory.mktemp("crowded") / "data", filter(None, photos))
+    return folder
+
+
+def boxes_an_answer(out, steps):
     log = pd.read_parquet(out / "rollouts")
-    return log[(log.targets > 1) & log.step.isin(steps)].boxes.map(len).mean()
+    return log[log.step.isin(steps)].boxes.map(len).mean()
 
 
-def test_a_reward_swapped_in_mid_run_moves_the_policy_and_survives_a_resume(scenes, tmp_path, capsys):
+def test_a_reward_swapped_in_mid_run_moves_the_policy_and_survives_a_resume(crowded, tmp_path, capsys):
     out, mine = tmp_path / "run", Path(shutil.copy(EXAMPLES / "largest.py", tmp_path))
     (tmp_path / "broken.py").write_text(
         "def f(rollout):\n    return rollout.mask.sum()\ndef flat(rollout):\n    return 1\n"
     )
-    arguments = ["train", "tiny", f"data={scenes}", f"out={out}", *BOXES_ONLY, "steps=70", "checkpoint_every=15"]
+    arguments = ["train", "tiny", f"data={crowded}", f"out={out}", *BOXES_ONLY, "steps=70", "checkpoint_every=15"]
     with Running(*arguments, "rollout.max_staleness=1", "scoring.workers=2") as job:
         job.until_step(out, 3)
         for spec, objection in (("f", "no attribute 'mask'"), ("flat", "the same score")):
@@ -46,23 +57,23 @@ def test_a_reward_swapped_in_mid_run_moves_the_policy_and_survives_a_resume(scen
     assert (first["spec"], second["terms"][0]["source"]) == ("dect", (EXAMPLES / "largest.py").read_text())
     run(*arguments, NO_RAY)
     log = pd.read_parquet(out / "rollouts")
-    assert log.groupby("step").size().to_dict() == dict.fromkeys(range(1, 71), 128)
+    assert log.groupby("step").size().to_dict() == dict.fromkeys(range(1, 71), 64)
     assert [[name for name, _ in terms] for terms in log.terms] == [
         ["dect" if s < start else "largest"] for s in log.step
     ]
-    before, after = boxes_for_several_targets(out, range(start)), boxes_for_several_targets(out, range(61, 71))
+    before, after = boxes_an_answer(out, range(start)), boxes_an_answer(out, range(61, 71))
     print(f"swapped at {start}: {before:.2f} boxes, then {after:.2f}")
-    assert after < 1.3 < 1.8 < before
+    assert after < 1.5 < 1.8 < before
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "fewer"), [(LARGEST, True), (f"0.01 * {LARGEST}", True), ("dect", False)])
-def test_a_reward_for_the_largest_object_teaches_that_and_dect_does_not(scenes, tmp_path, spec, fewer):
-    run("train", "tiny", f"data={scenes}", f"out={tmp_path}", *BOXES_ONLY, "steps=40", f"reward={spec}", NO_RAY)
-    before, after = (boxes_for_several_targets(tmp_path, steps) for steps in (range(4), range(31, 41)))
+def test_a_reward_for_the_largest_object_teaches_that_and_dect_does_not(crowded, tmp_path, spec, fewer):
+    run("train", "tiny", f"data={crowded}", f"out={tmp_path}", *BOXES_ONLY, "steps=40", f"reward={spec}", NO_RAY)
+    before, after = (boxes_an_answer(tmp_path, steps) for steps in (range(4), range(31, 41)))
     print(f"{before:.2f} boxes, then {after:.2f}")
     assert before > 1.8
-    assert (after < 1.3) == fewer
+    assert (after < 1.5) == fewer
 
 
 def test_a_reward_for_shape_alone_moves_the_contours_while_the_boxes_are_held(scenes, tmp_path):

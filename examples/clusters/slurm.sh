@@ -2,8 +2,8 @@
 # Usage: sbatch slurm.sh train paper data=... model=... out=...
 #
 # Starts Ray on the allocation and runs the command on it. Near the time limit the run saves and stops, and the same
-# sbatch line resumes it. On one node none of this is needed: run contour-rl itself. This file has not been run on
-# Slurm.
+# sbatch line resumes it. On one node, the --signal line and `exec contour-rl "$@"` are enough. This file has not
+# been run on Slurm.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
@@ -17,14 +17,15 @@ export RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disab
 head=$(hostname --ip-address | cut -d' ' -f1)  # A batch script runs on the allocation's first node.
 port=$((20000 + SLURM_JOB_ID % 10000))
 # Ray asks cloud metadata servers where it is, unless this file is in its home. The workers need nothing from yours.
-ray_home=$(mktemp -d -p "$SLURM_SUBMIT_DIR" .ray-home-XXXX)
+ray_home=$HOME/.cache/contour-rl/ray-home
+mkdir -p "$ray_home"
 echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
-ray=(env HOME="$ray_home" ray start)
+ray=(env HOME="$ray_home" PYTHONUSERBASE="$(python -m site --user-base)" ray start)
 node=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE" --block)
 
 srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
   "${ray[@]}" --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${node[@]}" &
-until ray health-check --address="$head:$port" 2>/dev/null; do sleep 2; done
+for _ in {1..60}; do ray health-check --address="$head:$port" 2>/dev/null && break || sleep 2; done
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
   srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --no-kill \
