@@ -17,8 +17,9 @@ from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.meter import Meter
 from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import remove, staged
+from contour_rl.data.folders import staged
 from contour_rl.data.generate import write_scenes
+from contour_rl.data.s3 import S3Path
 from contour_rl.data.sample import Sample
 from contour_rl.data.store import FORMAT as DATASET
 from contour_rl.data.store import Dataset
@@ -47,11 +48,8 @@ class Run(ExitStack):
             manifest.read_config(config.model)
             feed = Feed(config, Dataset(config.data), config.eval_split) if config.data else None
             self.model = StartingModel(config.model)
-            sources = {
-                **sources,
-                "model": self.model.fingerprint(),
-                "data": feed.dataset.digest if feed else "scenes",
-            }
+            data = feed.dataset.digest if feed else "scenes"
+            sources = {**sources, "model": self.model.fingerprint(), "data": data}
             self.folder = stack.enter_context(closing(RunFolder(config, sources, vet)))
             self.feed = stack.enter_context(closing(feed or Feed(config, self._scenes(), config.eval_split or "val")))
             self.push(stack.pop_all())
@@ -61,12 +59,9 @@ class Run(ExitStack):
         learners.await_start()
         saved = self.folder.checkpoints.latest()
         self.step, self._latest = saved.step if saved else 0, None
-        self.summary = (
-            saved.summary
-            if saved
-            else {"before": None, "after": None, "best": None, "skipped_steps": 0, "failed_groups": 0}
-        )
+        self.summary = {"before": None, "after": None, "best": None, "skipped_steps": 0, "failed_groups": 0}
         if saved:
+            self.summary = saved.summary
             say(f"Resuming {self.config.out} from step {self.step}.")
             learners.restore(saved.folder, self.step)
             self._export_if_best(learners)
@@ -79,6 +74,8 @@ class Run(ExitStack):
             self.folder.write_summary(self.summary)
         journal = Journal(config, self.folder, self.feed.dataset, self.step, learners.hosts.announce)
         with journal, deferred_signals() as self._stopping:
+            if not self.step:
+                journal.begin(_held_out(self.summary["before"]))
             meter.restart()
             while self.step < config.steps:
                 self.step += 1
@@ -141,7 +138,8 @@ class Run(ExitStack):
     def _scenes(self) -> Dataset:
         if not ((scenes := self.config.out / "data") / DATASET.manifest).is_file():
             say(f"Generating scenes in {scenes}")
-            remove(scenes)  # On S3, what a killed run had uploaded.
+            if isinstance(scenes, S3Path):  # A killed run may have uploaded a part.
+                scenes.remove(scenes.files())
             write_scenes(scenes)
         return Dataset(scenes)
 
@@ -151,7 +149,7 @@ class Run(ExitStack):
     def _is_best(self, learners: Learners) -> bool:
         with self.meter.timing("eval"):
             self._latest = metrics = self._measure(learners)
-        self._figures |= {f"held_out/{name}": value for name, value in metrics.items() if value is not None}
+        self._figures |= _held_out(metrics)
         best, giou = self.summary["best"], metrics["giou"]
         if better := best is None or giou is None or giou > best["giou"]:
             self.summary["best"] = {"step": self.step, **metrics}
@@ -174,3 +172,7 @@ class Run(ExitStack):
         with staged(self.config.out / name, manifest.FORMAT.manifest) as draft:
             learners.export(draft)
             self.folder.confirm_lock()
+
+
+def _held_out(metrics: Metrics) -> dict[str, float]:
+    return {f"held_out/{name}": value for name, value in metrics.items() if value is not None}

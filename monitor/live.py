@@ -23,9 +23,9 @@ QUALITY = {
 }
 RATES = {"rollouts": "rollouts", "groups": "groups", "answer_tokens": "answer tokens", "expressions": "expressions"}
 HEALTH = {
-    "queue/rollout": "{:.1f} chunks queue for rollouts",
-    "queue/reward": "{:.1f} for rewards",
-    "rollout/staleness": "weights are {:.1f} versions old",
+    "queue/rollout": "Chunks waiting: {:.1f} for rollouts,",
+    "queue/reward": "{:.1f} for rewards.",
+    "rollout/staleness": "Staleness: {:.1f} versions.",
 }
 LIVE_WORKERS = 3
 """Of each kind: the busiest. `status` lists them all."""
@@ -36,7 +36,7 @@ REMEMBERED_STEPS = 500
 def render(status: Status, most_workers: int | None = None) -> Group:
     figures, top = status.figures, Table.grid(padding=(0, 2))
     bar = ProgressBar(status.steps, status.step, 30) if ERRORS.is_terminal else ""
-    top.add_row(Text(f"step {status.step:,} of {status.steps:,}", "bold"), bar, _left(status))
+    top.add_row(Text(f"step {status.step:,} of {status.steps:,}", "bold"), bar, time_left(status))
     stages = _table("stage", "s a step")
     for stage, seconds in status.stages.items():
         stages.add_row(stage, f"{seconds:.3f}")
@@ -48,7 +48,7 @@ def render(status: Status, most_workers: int | None = None) -> Group:
         if most_workers is None or sum(busy > own["busy"] for busy in peers) < most_workers:
             workers.add_row(name, f"{own['busy']:.0%}", *(_amount(own[key]) if key in own else "" for key in columns))
     (both := Table.grid(padding=(0, 4))).add_row(stages, workers)
-    health = ", ".join(form.format(figures[name]) for name, form in HEALTH.items() if name in figures)
+    health = " ".join(form.format(figures[name]) for name, form in HEALTH.items() if name in figures)
     return Group(
         top, _quality(figures), _rates(figures), "", both, health and f"\n{health}", Text(status.bottleneck, "bold")
     )
@@ -63,20 +63,22 @@ class StepDisplay:
         if ERRORS.is_terminal:
             self._live.start()
 
-    def show(self, row: Figures) -> None:
+    def show(self, row: Figures) -> Status | None:
+        """Gives the status, if it was time to show it."""
         self._rows.append(row)
         pause = REFRESH_SECONDS if ERRORS.is_terminal else LINE_SECONDS
         if "held_out/giou" not in row and time.monotonic() - self._shown < pause:
-            return
+            return None
         self._shown, status = time.monotonic(), summarise(list(self._rows), self._steps, self._every)
         if ERRORS.is_terminal:
             self._live.update(render(status, LIVE_WORKERS), refresh=True)
         if not ERRORS.is_terminal or "held_out/giou" in row:
-            rates = "" if ERRORS.is_terminal else f"; {_rates(status.figures)}; {_left(status)}"
+            rates = "" if ERRORS.is_terminal else f"; {_rates(status.figures)}; {time_left(status)}"
             say(f"step {status.step}/{status.steps}: {_quality(status.figures)}{rates}")
         if not ERRORS.is_terminal and (subject := status.bottleneck.partition(",")[0]) != self._bottleneck:
             self._bottleneck = subject
             say(status.bottleneck)
+        return status
 
     def close(self) -> None:
         self._live.stop()
@@ -91,7 +93,7 @@ def _rates(figures: Figures) -> str:
     return ", ".join(f"{_amount(rate)} {words}/s" for rate, words in rates if rate is not None)
 
 
-def _left(status: Status) -> str:
+def time_left(status: Status) -> str:
     return f"{timedelta(seconds=round(status.seconds_left))} left"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 
@@ -20,10 +21,15 @@ class MetricsLog:
         self._rows.seek(0)
         self._rows.truncate(sum(map(len, self._rows.read().splitlines(keepends=True)[:resumed_step])))
         self._events = EventFileWriter(str(folder / "tensorboard"), flush_secs=5)
-        self._event(resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._event(resumed_step and resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
+    def append(self, step: int, figures: Mapping[str, float]) -> None:
         self._rows.write(json.dumps({"step": step, **figures}).encode() + b"\n")
+
+    def note(self, step: int, name: str, text: str) -> None:
+        self._event(step, summary=text_pb(name, text))
+
+    def plot(self, step: int, figures: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
         self._event(step, summary=Summary(value=values))
 

@@ -57,16 +57,16 @@ def worst_sheet(cases: Sequence[tuple[Sample, Prediction, float]]) -> Image.Imag
     return _sheet(_in_rows(tiles))
 
 
-def group_sheet(sample: Sample, rows: Sequence[Row]) -> Image.Image:
-    """The truth, then the logged rollouts of a group from the best down, each with its credits and its plan."""
-    backdrop, tiles = _backdrop(sample.photo.decode()), []
-    for row in sorted(rows, key=lambda row: -row["reward"])[:ROLLOUTS_SHOWN]:
+def group_pictures(sample: Sample, rows: Sequence[Row]) -> dict[str, Image.Image]:
+    """The truth, and the logged rollouts of a group by rank, each with its credits and its plan."""
+    backdrop = _backdrop(sample.photo.decode())
+    tiles = {"0_truth": _truth(sample, backdrop, "truth: ")}
+    for rank, row in enumerate(sorted(rows, key=lambda row: -row["reward"])[:ROLLOUTS_SHOWN], start=1):
         credits = " ".join(f"{credit:.2f}" for credit in row["credits"])
         caption = f"credits {credits}" if credits else "no target" + " (injected)" * row["injected"]
-        tiles.append(
-            (_with_plan(_logged(sample, backdrop, row), row["plan"]), f"reward {row['reward']:.3g}, {caption}")
-        )
-    return _sheet(_in_rows([_truth(sample, backdrop, "truth: "), *tiles], 3))
+        drawn = _with_plan(_logged(sample, backdrop, row), row["plan"])
+        tiles[f"{rank}_ranked"] = drawn, f"reward {row['reward']:.3g}, {caption}"
+    return {name: _sheet([[tile]]) for name, tile in tiles.items()}
 
 
 def disagreement_sheet(cases: Sequence[tuple[Sample, Sequence[tuple[Row, float]]]]) -> Image.Image:
@@ -132,8 +132,8 @@ def _outlined(backdrop: Image.Image, objects: Objects) -> Image.Image:
     return image.reduce(2)
 
 
-def _in_rows(tiles: Sequence[Tile], columns: int = COLUMNS) -> list[Sequence[Tile]]:
-    return [tiles[start : start + columns] for start in range(0, len(tiles), columns)]
+def _in_rows(tiles: Sequence[Tile]) -> list[Sequence[Tile]]:
+    return [tiles[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)]
 
 
 def _sheet(rows: Sequence[Sequence[Tile]]) -> Image.Image:

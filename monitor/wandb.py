@@ -34,7 +34,7 @@ class WandbLog:
             raise UserError(f"monitor.wandb: {error}") from None
         self._run.define_metric("*", step_metric="step")  # W&B's own step can't go back to a checkpoint.
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
+    def plot(self, step: int, figures: Mapping[str, float]) -> None:
         self._run.log({"step": step, **figures})
 
     def picture(self, step: int, name: str, image: Image.Image) -> None:

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Two tests run at a time. It must be set before numpy is imported.
+
 from contour_rl.cluster.offline import keep_local
 from contour_rl.data.generate import write_scenes
 

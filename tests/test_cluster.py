@@ -35,9 +35,12 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes_on_one_rank(cluster, 
         tmp_path / "it's a $run",
         ("learner.workers=2", "rollout.workers=2", "scoring.workers=2", "checkpoint_every=100"),
     )
-    (tmp_path / "my reward.py").write_text("def boxes(rollout):\n    return len(rollout.boxes)\n")
-    reward = "reward=dect + 1e-9 * my reward.py:boxes"
-    status, said = submit(cluster, *short_run[1:], *spread, reward, "out=it's a $run", "--detach", cwd=tmp_path)
+    (tmp_path / "my reward.py").write_text("import os\ndef f(rollout):\n    return float(os.getenv('BONUS', 0))\n")
+    (tmp_path / "env.yaml").write_text("env_vars:\n  BONUS: '7'\n")
+    reward = "reward=dect + 1e-9 * my reward.py:f"
+    status, said = submit(
+        cluster, *short_run[1:], *spread, reward, "out=it's a $run", "--detach", "--runtime-env=env.yaml", cwd=tmp_path
+    )
     (name,) = (line for line in said.splitlines() if line.startswith("raysubmit"))
     with Running("submit", "--address", URL, "--follow", name, **cluster.client) as job:
         job.until_step(out, 3)
@@ -49,7 +52,7 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes_on_one_rank(cluster, 
             }
         assert f"at step {len(rows(out))}. The same command resumes it." in job.said
     assert rows(out)[1]["grad_norm/contour"] == pytest.approx(rows(unbroken)[1]["grad_norm/contour"], rel=0.02)
-    assert rows(out)[1]["reward_terms/boxes"] > 0.5
+    assert rows(out)[1]["reward_terms/f"] == 7
     run(*short_run, f"out={out}", reward, "cluster.address=none", cwd=tmp_path)
     assert batches(out) == batches(unbroken)
 
@@ -74,12 +77,8 @@ def test_a_job_with_ranks_on_both_nodes_improves_the_model(cluster, tmp_path):
 
 
 @pytest.mark.slow
-def test_sft_check_and_eval_run_as_jobs_with_a_runtime_env(cluster, scenes, tmp_path):
-    (tmp_path / "env.yaml").write_text("env_vars:\n  PYTHONVERBOSE: ''\n  RAY_DEDUP_LOGS: '0'\n")
-    options = ("--runtime-env", tmp_path / "env.yaml")
-    status, said = submit(
-        cluster, "sft", "tiny", "--check", f"data={scenes}", f"out={tmp_path}/a", "learner.workers=2", *options
-    )
+def test_sft_check_and_eval_run_as_jobs(cluster, scenes, tmp_path):
+    status, said = submit(cluster, "sft", "tiny", "--check", f"data={scenes}", f"out={tmp_path}/a", "learner.workers=2")
     assert (status, "All checks passed." in said, OTHER in said) == (0, True, True)
     status, said = submit(
         cluster, "eval", "tiny", scenes, "--split", "train", "--workers", 2, "--out", tmp_path / "eval"

@@ -81,7 +81,9 @@ def test_the_figures_the_rollouts_and_tensorboard_tell_one_story(unbroken, capsy
 
     events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
     assert set(events.Tags()["scalars"]) == set(figures.columns)
-    assert Image.open(io.BytesIO(events.Images("rollouts/group")[0].encoded_image_string)).width > 600
+    assert Image.open(io.BytesIO(events.Images("group/4_ranked")[0].encoded_image_string)).width > 200
+    assert [point.step for point in events.Scalars("held_out/giou")] == [0, 10, 20, 24]
+    assert b"the bottleneck" in events.Tensors("status")[0].tensor_proto.string_val[0]
     status = printed(capsys, "status", unbroken)
     assert (status["state"], status["step"], status["seconds_left"]) == ("finished", 24, 0)
     assert status["figures"]["throughput/groups_per_s"] == pytest.approx(160 / figures["time/step_s"][4:].sum())
