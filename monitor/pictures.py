@@ -52,7 +52,7 @@ def worst_sheet(cases: Sequence[tuple[Sample, Prediction, float]]) -> Image.Imag
     for sample, prediction, iou in cases:
         backdrop = _backdrop(sample.photo.decode())
         drawn = _outlined(backdrop, [_loops(mask) for mask in prediction.masks])
-        caption = f"predicted: {'' if prediction.masks else 'no target, '}IoU {100 * iou:.0f}, id {sample.id}"
+        caption = f"predicted: {'' if prediction.masks else 'no target, '}IoU {iou:.2f}, id {sample.id}"
         tiles += [_truth(sample, backdrop, "truth: "), (drawn, caption)]
     return _sheet(_in_rows(tiles))
 

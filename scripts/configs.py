@@ -90,6 +90,7 @@ def read_yaml(path: Path, *, typed: bool = False) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = ", such as a tab: indent with spaces" if "cannot start" in str(error.problem) else ""
+        hint = "; it has a no-break space: retype that" if "\xa0".encode() in path.read_bytes() else hint
         raise UserError(f"{path}, line {line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not Unicode text: save it as UTF-8") from None

@@ -97,6 +97,7 @@ def test_an_error_names_the_key(override, message):
         ("a: b: c", "line 1"),
         ("steps=3", "key: value"),
         ("", "model"),
+        ("steps:\xa01\nseed: 2", "no-break space"),
         ("learner:\n\tworkers: 2", "line 2: .*tab"),
         ("out: \u201cruns/a\u201d", "curly quotes"),
         ("model: tiny\nlearner.vlim_rate: 0,5", "learner.vlim_rate"),

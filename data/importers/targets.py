@@ -1,5 +1,6 @@
 """From each way of writing an object down to a checked target."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def from_segmentation(segmentation: Any, photo: PhotoFile) -> Target:
         raise UserError("a polygon needs at least three points")
     points = np.concatenate(polygons)
     (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+    if not math.isfinite(left + top + right + bottom):
+        raise UserError("a polygon has a value that is missing or not finite")
     if max(right, bottom) <= 1:
         raise UserError("a polygon is within one pixel: give pixels, not fractions of the photo")
     if not (-photo.width <= left <= right <= 2 * photo.width and -photo.height <= top <= bottom <= 2 * photo.height):
