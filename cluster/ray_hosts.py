@@ -36,7 +36,8 @@ class RayHosts:
     def __init__(self, config: ClusterConfig, environment: dict[str, str]) -> None:
         self._config, self._environment = config, environment
         self._job, self._here = uuid.uuid4().hex[:12], ray.get_runtime_context().get_node_id()
-        self._actor: Any = ray.remote(num_cpus=0)(Actor)
+        # Ray's record of every call would grow in the head's memory, and cost the driver time.
+        self._actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(Actor)
         self._gauges: dict[str, Gauge] = {}
 
     def free_gpus(self) -> int:

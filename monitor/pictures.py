@@ -17,6 +17,7 @@ from contour_rl.monitor.rollouts import Row
 
 TILE, CAPTION, GAP = 224, 36, 6
 COLUMNS, STEPS_SHOWN, ROLLOUTS_SHOWN = 6, 5, 8
+MATCH_INK = (40, 110, 255)
 
 Tile = tuple[Image.Image, str]
 
@@ -83,13 +84,13 @@ def _logged(sample: Sample, backdrop: Image.Image, row: Row) -> Image.Image:
 
 
 def _with_plan(tile: Image.Image, plan: Sequence[Sequence[float]]) -> Image.Image:
-    """In a corner: a row for each instance and a column for each target, headed by its ink. White is a full match."""
+    """In a corner: a row for each instance and a column for each target, headed by its ink. Blue is a match."""
     if not np.size(plan):
         return tile
     inks = np.array([ImageColor.getrgb(ink) for ink in INKS])
-    cells = np.pad(np.clip(plan, 0, 1) * 255, ((1, 0), (1, 0)))[..., None].repeat(3, axis=2)
+    cells = np.pad(np.clip(plan, 0, 1), ((1, 0), (1, 0)))[..., None] * MATCH_INK
     cells[1:, 0], cells[0, 1:] = (np.resize(inks, (count, 3)) for count in np.shape(plan))
-    side = max(2, min(13, TILE // 2 // max(cells.shape[:2])))
+    side = max(2, min(16, TILE // 2 // max(cells.shape[:2])))
     pixels = cells.repeat(side, axis=0).repeat(side, axis=1)
     pixels[side - 1 :: side] = pixels[:, side - 1 :: side] = 90
     tile.paste(Image.fromarray(pixels.astype(np.uint8)))
