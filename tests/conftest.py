@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -28,13 +29,16 @@ def real_data():
     return Path(folder)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def one_rank():
     """This process as the only rank of a DeepSpeed job."""
     import torch
+    from deepspeed.utils import groups
 
     from contour_rl.learner.engine import join
 
+    gc.collect()  # An earlier test's vLLM takes the process group with it, which DeepSpeed has kept a copy of.
+    groups._WORLD_GROUP = None
     join(0, 1, "", torch.device("cpu"))
 
 

@@ -1,6 +1,6 @@
 """A Ray cluster whose two nodes have their own networks, processes and mounts, joined by one link and nothing else.
 
-Neither node sees this project's code. The second does not see /tmp either, where the tests keep data and runs.
+Neither node sees this project's code. The second does not see the tests' data and runs either.
 """
 
 import os
@@ -37,7 +37,7 @@ class Node:
         self.run(f"{mounts} && echo {{}} > /mnt/ray_bootstrap_config.yaml && hostname localhost && ip link set lo up")
 
     def run(self, script):
-        environment = self._environment | {"HOME": "/mnt", "RAY_TMPDIR": "/mnt"}
+        environment = self._environment | {"HOME": "/mnt", "RAY_TMPDIR": "/mnt", "TMPDIR": "/mnt"}
         subprocess.run([*self.inside, "sh", "-c", script], env=environment, check=True, timeout=180)
 
     def start_ray(self, address, *options):
@@ -51,7 +51,7 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, head_has_code=False):
+    def __init__(self, files, head_has_code=False):
         self.environment = {name: value for name, value in os.environ.items() if name not in LOOPBACK}
         self.environment |= {
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -62,7 +62,7 @@ class Cluster:
         code = [ROOT / package for package in PACKAGES]
         self.head, self.other = (
             Node(self.environment, [] if head_has_code else code),
-            Node(self.environment, [*code, "/tmp"]),
+            Node(self.environment, [*code, files]),
         )
 
     def start(self):

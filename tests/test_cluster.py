@@ -13,8 +13,8 @@ pytestmark = [needs_namespaces, pytest.mark.skipif(not find_spec("aiohttp_cors")
 
 
 @pytest.fixture
-def cluster():
-    with closing(Cluster()) as cluster:
+def cluster(tmp_path):
+    with closing(Cluster(tmp_path.parent)) as cluster:
         cluster.start()
         cluster.join()
         yield cluster
@@ -113,7 +113,7 @@ def test_a_run_that_loses_the_head_stops_with_the_cause_and_resumes_elsewhere(cl
 
 @pytest.mark.slow
 def test_a_run_attaches_by_address_and_waits_for_a_node_that_comes_late(short_run, unbroken, tmp_path):
-    with closing(Cluster(head_has_code=True)) as cluster:
+    with closing(Cluster(tmp_path.parent, head_has_code=True)) as cluster:
         cluster.start()
         arguments = [
             *short_run,

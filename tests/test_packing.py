@@ -7,7 +7,7 @@ from PIL import Image
 from support import mixed_samples, photo_of, tiny
 
 from contour_rl.data.answers import REFUSAL
-from contour_rl.policy.inference import predict, true_answer
+from contour_rl.policy.inference import predict, true_answers
 from contour_rl.policy.packing import Query, Tree, pack
 from contour_rl.policy.views import Patcher
 
@@ -28,7 +28,7 @@ def test_in_a_tree_each_token_sees_exactly_its_own_prefix_and_no_prefix_stands_t
 @torch.no_grad()
 def test_log_probs_are_the_same_alone_and_packed():
     vlim, samples = tiny().vlim, mixed_samples()
-    given = [REFUSAL, *map(true_answer, samples[:3]), true_answer(samples[0])]
+    given = [REFUSAL, *(true_answers(sample)[0] for sample in [*samples[:3], samples[0]])]
     views = vlim.look([sample.photo for sample in samples])
     packed = vlim([Query(view, sample.expression, given) for view, sample in zip(views, samples, strict=True)])
     alone = [
