@@ -6,10 +6,13 @@ import secrets
 import shutil
 import site
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
+
+import psutil
 
 from contour_rl.cluster.offline import QUIET, keep_local
 from contour_rl.data.errors import UserError
@@ -20,19 +23,24 @@ SHIPPED = "CONTOUR_RL_CODE_SHIPPED"
 PRIVATE_SEATS = 256
 """A private Ray is told that it has this many cores, so that it seats any plan. The workers share the real ones."""
 OBJECT_STORE_SHARE = 0.3
+END_SECONDS = 30
 TOKEN_HELP = "put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token"
 
 
 @contextmanager
 def connect(address: str, scratch: Path) -> Iterator[dict[str, str]]:
     """Yield the variables that every worker must be given."""
+    others = set(psutil.Process().children())
     environment = _start_private(scratch) if address == "local" else _attach(address, scratch)
+    servers = set(psutil.Process().children()) - others
     import ray
 
     try:
         yield environment
     finally:
+        family = [process for server in servers for process in _descendants(server)]
         ray.shutdown()
+        _end(family)  # Ray does not wait for its workers, which would outlive the command and hold their GPUs.
 
 
 def pack_code(folder: Path) -> str:
@@ -55,6 +63,21 @@ def allocated_bytes() -> int | None:
     """The memory that Slurm has granted."""
     per_core = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * allocated_cores()
     return (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_core) * 2**20 or None
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return process.children(recursive=True)
+    return []
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + END_SECONDS
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def _start_private(scratch: Path) -> dict[str, str]:
