@@ -26,7 +26,7 @@ def log_probs(run: Run, learners: Learners, pipeline: Pipeline) -> Any:
 def everything(run: Run, learners: Learners, pipeline: Pipeline | None = None) -> None:
     """After the run's last step."""
     hosts, world = learners.hosts, len(learners.ranks)
-    workers = [*learners.ranks, *(pipeline.rollout_workers if pipeline else ())]
+    workers = list(dict.fromkeys([*learners.ranks, *(pipeline.rollout_workers if pipeline else ())]))
     _require(not run.summary["skipped_steps"], "steps", f"{run.step} were taken, with finite gradients")
     sums = learners.all("sum_of_ranks")
     _require(set(sums) == {world * (world + 1) // 2}, "collectives", f"all {world} ranks get the same, right sum")

@@ -19,7 +19,7 @@ from contour_rl.data.s3 import Place, place
 from contour_rl.data.settings import Settings
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
 from contour_rl.monitor.config import MonitorConfig
-from contour_rl.policy.config import Architecture
+from contour_rl.policy.config import Architecture, Head
 from contour_rl.reward.config import ScoringConfig
 from contour_rl.reward.spec import Reward
 from contour_rl.rollout.config import RolloutConfig
@@ -33,6 +33,8 @@ class ClusterConfig(Settings):
     """`local` starts a private Ray here. `none` uses no Ray. `auto` or `HOST:PORT` attaches to a running cluster."""
     gpus: NonNegativeInt | None = None
     """How many GPUs to plan for. The default is all that are free. Set it if an autoscaler must bring them."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """The most that torch may take of a worker's GPU. Micro-batches are sized to it."""
     share_gpus: bool | None = None
     """Whether rollouts and the learner take turns on the same GPUs. By default, only if there are too few."""
     wait_seconds: NonNegativeFloat = 600
@@ -48,9 +50,9 @@ class RunConfig(Settings):
         *("out", "steps", "checkpoint_every", "eval_every", "cluster.*", "*.workers", "learner.tokens_per_micro_batch"),
         *("rollout.engine", "rollout.groups_per_chunk", "rollout.max_staleness", "rollout.vllm_cache_gb"),
         *("monitor.*", "grpo.max_idle_steps", "scoring.use_gpu", "scoring.timeout_seconds", "scoring.max_failure_rate"),
-        *("model", "data", "reward", "grpo.advantage"),
+        *("model", "data", "reward", "grpo.advantage", "scoring.verifier"),
     )
-    """The keys that may change between a stop and its resume. The last four may move, if their content stays."""
+    """The keys that may change between a stop and its resume. The last five may move, if their content stays."""
 
     out: Location
     steps: PositiveInt
@@ -60,12 +62,12 @@ class RunConfig(Settings):
     """A data set. Without one, the demo's scenes are generated into the run folder."""
     mix: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default={})
     """`mix.<set>=W` puts that set's training expressions W times into each epoch. Sets not named count once."""
-    head: Literal["contour"] = "contour"
-    """What turns boxes into masks."""
+    head: Head = "contour"
+    """What makes the masks: contours in the boxes of an answer, or [SSVG](ssvg.md). A model has one head."""
     seed: NonNegativeInt = 0
     """Of the batches, the draws and any new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the frozen weights and the forward pass. `auto` is bf16 on a GPU. What trains is always fp32."""
+    """Of the frozen weights and the forward pass. `auto` is bf16 [where that pays](training.md#precision)."""
     expressions_per_image: PositiveInt = 4
     """How many of a photo's expressions are sampled together, and share its pass."""
     checkpoint_every: PositiveInt = 100
@@ -90,7 +92,7 @@ class RunConfig(Settings):
 class SftLearnerConfig(LearnerConfig):
     """The paper's stage II."""
 
-    contour_rate: NonNegativeFloat = 1e-4
+    head_rate: NonNegativeFloat = 1e-4
     warmup_steps: NonNegativeInt = 300
     final_rate_share: float = Field(default=0.05, ge=0, le=1)
     weight_decay: NonNegativeFloat = 0.05
@@ -122,6 +124,12 @@ class TrainRun(RunConfig):
     rollout: RolloutConfig = RolloutConfig()
     scoring: ScoringConfig = ScoringConfig()
     grpo: GrpoConfig = GrpoConfig()
+
+    @model_validator(mode="after")
+    def _has_contours(self) -> Self:
+        if self.head != "contour":
+            raise ValueError("stage III needs the contour head: the SSVG head is trained by contour-rl sft alone")
+        return self
 
     @model_validator(mode="after")
     def _every_worker_has_work(self) -> Self:

@@ -6,7 +6,7 @@ import numpy as np
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.holdout import partition
-from contour_rl.data.sample import Sample
+from contour_rl.data.sample import Sample, with_parses
 from contour_rl.data.sampler import Sampler
 from contour_rl.data.store import Dataset, set_of
 from contour_rl.monitor.terminal import say
@@ -19,7 +19,7 @@ class Feed:
         # A set of weight 0 is taken out afterwards, so that stages with other mixes hold out the same photos.
         wanted = np.array([split == eval_split or config.mix.get(set_of(split), 1) > 0 for split in dataset.splits])
         train, self.held_out = (numbers[wanted[dataset.split_of[numbers]]] for numbers in (parts.train, parts.held_out))
-        self.dataset = dataset
+        self.dataset, self._parsing = dataset, config.head == "ssvg"
         self._sampler = Sampler(
             dataset,
             train,
@@ -38,12 +38,16 @@ class Feed:
             say(f"Left out {count:,} training expressions {reason}.")
 
     def sample(self, step: int) -> list[Sample]:
-        """The next step's samples are read while this one runs."""
+        """The next step's samples are read, and parsed if need be, while this one runs."""
         self._read_ahead = {n: self._read_ahead.get(n) or self._reader.submit(self._read, n) for n in (step, step + 1)}
         return self._read_ahead[step].result()
+
+    def prepared(self, samples: list[Sample]) -> list[Sample]:
+        """Only the driver parses, so no worker loads spaCy."""
+        return with_parses(samples) if self._parsing else samples
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
     def _read(self, step: int) -> list[Sample]:
-        return self.dataset.load(self._sampler.batch(step))
+        return self.prepared(self.dataset.load(self._sampler.batch(step)))

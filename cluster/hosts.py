@@ -1,6 +1,5 @@
 """Where workers run. They are plain objects, and the loops reach them through this interface alone."""
 
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from contour_rl.cluster.config import ClusterConfig
 from contour_rl.cluster.offline import keep_local
 from contour_rl.cluster.plan import Plan
+from contour_rl.data import stopwatch
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import move_files
 from contour_rl.data.scratch import Scratch
@@ -41,14 +41,13 @@ class Cost(NamedTuple):
     seconds: float = 0
     gpu_bytes: int = 0
     """The most that the worker's process has held."""
+    laps: Mapping[str, float] = {}
 
 
 def costed(work: Callable[[], Any]) -> tuple[Any, Cost]:
-    started, result = time.perf_counter(), work()
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return result, Cost(
-        time.perf_counter() - started, cuda.max_memory_reserved() if cuda and cuda.is_initialized() else 0
-    )
+    stopwatch.restart()
+    started, result, cuda = time.perf_counter(), work(), stopwatch.cuda()
+    return result, Cost(time.perf_counter() - started, cuda.max_memory_reserved() if cuda else 0, stopwatch.restart())
 
 
 @dataclass(eq=False)

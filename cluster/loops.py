@@ -15,26 +15,29 @@ from contour_rl.cluster.plan import Plan, plan_sft, plan_train
 from contour_rl.cluster.referee import Referee
 from contour_rl.cluster.rewards import RewardHistory
 from contour_rl.cluster.run import Run
+from contour_rl.cluster.starting_model import StartingModel
+from contour_rl.data.errors import UserError
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import photo_runs
+from contour_rl.data.syntax import require_parser
 from contour_rl.monitor.terminal import say
-from contour_rl.policy.manifest import require_contour_head, settle
+from contour_rl.policy.manifest import require_head, require_verifier, settle
 from contour_rl.reward.code import Code
-from contour_rl.reward.spec import Reward
+from contour_rl.reward.spec import NO_VERIFIER, VSCV, Reward
 
 
-def train(config: TrainRun, *, check: bool = False) -> Summary:
+def train(config: TrainRun, *, check: bool = False, kind: type[Run] = Run) -> Summary:
     """Stage III: DECT-GRPO."""
-    require_contour_head(config.model, config.data)
+    require_head(config.model, config.data, contours_for="stage III")
     reward, rule = Reward.parse(config.reward).captured(), Code.named(config.grpo.advantage).captured()
 
     def attempt(hosts: Hosts, plan: Plan) -> None:
         learners = Learners(hosts, config, plan, run.model, run.meter, rule)
-        pipeline = Pipeline(hosts, config, plan, run, rewards)
+        pipeline = Pipeline(hosts, config, plan, run, rewards, learners, verifier)
         referee = Referee(config, run, pipeline)
         run.resume(learners)
         pipeline.await_start()
-        pipeline.publish(run.step, learners)
+        pipeline.publish(run.step)
         referee.begin(checks.log_probs(run, learners, pipeline))
 
         for step in run.steps(learners):
@@ -43,19 +46,28 @@ def train(config: TrainRun, *, check: bool = False) -> Summary:
                 pipeline.roll_out(ahead, run.sample(ahead))
             chunks, reports = pipeline.scored(step)
             tally = learners.update(step, chunks, meanwhile=pipeline.attend)
-            pipeline.publish(step, learners)
+            pipeline.publish(step)
             referee.review(reports, tally)
         run.finish(learners)
         if check:
             checks.everything(run, learners, pipeline)
 
     rewards, sources = RewardHistory(config.out), {"grpo.advantage": f"{rule.name} {zlib.crc32(rule.source.encode())}"}
-    with Run(config, sources, vet=partial(rewards.begin, reward)) as run:
+    verifier = None
+    if VSCV in reward.terms and not config.scoring.verifier:
+        raise UserError(NO_VERIFIER)
+    if config.scoring.verifier:
+        require_verifier(config.scoring.verifier)
+        verifier = StartingModel(config.scoring.verifier)
+        sources["scoring.verifier"] = verifier.fingerprint()
+    with kind(config, sources, vet=partial(rewards.begin, reward)) as run:
         return _persevere(run, partial(plan_train, config), attempt)
 
 
-def sft(config: SftRun, *, check: bool = False) -> Summary:
+def sft(config: SftRun, *, check: bool = False, kind: type[Run] = Run) -> Summary:
     """Stages I and II."""
+    if config.head == "ssvg":
+        require_parser()
     config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
 
     def attempt(hosts: Hosts, plan: Plan) -> None:
@@ -70,7 +82,7 @@ def sft(config: SftRun, *, check: bool = False) -> Summary:
         if check:
             checks.everything(run, learners)
 
-    with Run(config, {}) as run:
+    with kind(config, {}) as run:
         return _persevere(run, partial(plan_sft, config), attempt)
 
 

@@ -18,12 +18,16 @@ class Meter:
         self._started = time.perf_counter()
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._work: dict[str, Counter[str]] = defaultdict(Counter)
+        self._laps: dict[tuple[str, str], float] = defaultdict(float)
         self._peaks: dict[str, float] = {}
 
     def charge(self, stage: str, call: Call, **work: int) -> None:
         """Count a call that has been waited for, and how much of each kind of `work` it did."""
         worker = "workers/" + call.worker.name.replace(" worker", "").replace(" rank", "").replace(" ", "_")
         self._seconds[stage][worker] += call.cost.seconds
+        for lap, seconds in call.cost.laps.items():
+            self._laps[f"time/{stage}_{lap}_s", worker] += seconds
+            self.peak(f"time/{stage}_{lap}_s", self._laps[f"time/{stage}_{lap}_s", worker])
         for name in ("throughput", worker):
             self._work[name].update(work)
         if call.cost.gpu_bytes:

@@ -14,6 +14,7 @@ from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.plan import Plan
 from contour_rl.cluster.rewards import RewardHistory
 from contour_rl.cluster.run import Run
+from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.records import Chunk, Failure, Report, Score
 from contour_rl.data.sample import Sample
 from contour_rl.monitor.terminal import say
@@ -33,26 +34,39 @@ class Job:
 
 
 class Pipeline:
-    def __init__(self, hosts: Hosts, config: TrainRun, plan: Plan, run: Run, rewards: RewardHistory) -> None:
+    def __init__(
+        self,
+        hosts: Hosts,
+        config: TrainRun,
+        plan: Plan,
+        run: Run,
+        rewards: RewardHistory,
+        learners: Learners,
+        verifier: StartingModel | None,
+    ) -> None:
         """The workers start in the background."""
         self.hosts, self.config, self.plan, self.rewards = hosts, config, plan, rewards
         self._model, self._meter, self._note_failure = run.model, run.meter, run.note_failure
         self._loading: list[Call] = []
-        self._starting = [self._hire_rollout_worker(index) for index in range(len(plan.rollouts))]
-        self.rollout_workers = [call.worker for call in self._starting]
-        self._starting += [self._hire_reward_worker(index) for index in range(len(plan.rewards))]
-        self.reward_workers = [call.worker for call in self._starting[len(plan.rollouts) :]]
+        self._learners, self._verifier = learners, verifier
+        rolling = [] if plan.ranks_roll_out else list(map(self._hire_rollout_worker, range(len(plan.rollouts))))
+        scoring = list(map(self._hire_reward_worker, range(len(plan.rewards))))
+        self.rollout_workers = [call.worker for call in rolling] or learners.ranks
+        self.reward_workers = [call.worker for call in scoring]
+        self._starting = rolling + scoring
         self._jobs: dict[int, list[Job]] = {}
         self._rollout_turns, self._reward_turns = count(), count()
 
     def await_start(self) -> None:
         self.hosts.wait(self._starting, starting=True)
 
-    def publish(self, version: int, learners: Learners) -> None:
+    def publish(self, version: int) -> None:
         """Each worker takes the weights up after the chunks that it has been given."""
-        with self._meter.timing("sync"):
-            self.hosts.wait([weights := learners.weights()])
-        self._published = version, weights.outputs[0]
+        self._published = version, None
+        if not self.plan.ranks_roll_out:
+            with self._meter.timing("sync"):
+                self.hosts.wait([weights := self._learners.weights()])
+            self._published = version, weights.outputs[0]
         self._loading += [self.hosts.call(worker, "load", *self._published) for worker in self.rollout_workers]
 
     def due(self, step: int) -> list[int]:
@@ -141,7 +155,9 @@ class Pipeline:
         return self.hosts.call(worker, "roll_out", chunk, results=2)
 
     def _replace(self, old: Worker, cause: Lost) -> None:
-        """A failure of the replacement, or the loss of a node, is the caller's to handle."""
+        """A failure of the replacement, or the loss of a rank or a node, is the caller's to handle."""
+        if old in self._learners.ranks:
+            raise cause
         self.hosts.dismiss(old)
         self._note_failure(cause)
         say(f"Replacing {old.name}, and redoing its work.")
@@ -164,4 +180,5 @@ class Pipeline:
 
     def _hire_reward_worker(self, index: int) -> Call:
         worker = self.hosts.spawn(f"reward worker {index}", self.plan.rewards[index], gpu=self.config.scoring.use_gpu)
-        return self.hosts.build(worker, roles.reward_worker, self.config)
+        verifier = self._verifier.deliver(self.hosts, worker) if self._verifier else None
+        return self.hosts.build(worker, roles.reward_worker, self.config, verifier)

@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.errors import UserError
 
-GROUPS_PER_CHUNK = 8
+GROUPS_PER_CHUNK = 16
 ROLLOUT_WORKERS_PER_REWARD_WORKER = 4
 
 
@@ -26,6 +26,8 @@ class Plan:
     engine: str = "torch"
     staleness: int = 0
     groups_per_chunk: int = GROUPS_PER_CHUNK
+    ranks_roll_out: bool = False
+    """Whether the ranks are the rollout workers too. Then the weights exist once, and never travel."""
 
     @property
     def seats(self) -> int:
@@ -37,6 +39,8 @@ class Plan:
         where = f"on {_some(self.gpus, 'GPU')}" if self.gpus else "with no GPU"
         if not self.rollouts:
             return f"{teams[0]} {where}"
+        if self.ranks_roll_out:
+            return f"{teams[0]} doing the rollouts too, {_some(len(self.rewards), 'reward worker')} {where}"
         teams += [_some(len(self.rollouts), f"{self.engine} rollout worker"), _some(len(self.rewards), "reward worker")]
         pace = f"rollouts run {_some(self.staleness, 'version')} ahead" if self.staleness else "they take turns"
         return f"{', '.join(teams)} {where}; {pace}"
@@ -68,14 +72,17 @@ def plan_train(config: TrainRun, gpus: int) -> Plan:
     first = used if staleness else 0
     scorers = config.scoring.workers or math.ceil(workers / ROLLOUT_WORKERS_PER_REWARD_WORKER)
     even_share = max(1, config.groups_per_step // max(ranks, workers))
+    engine = _engine(config, on_gpu=gpus > 0, own_gpu=gpus > 0 and not share)
+    one_place = config.cluster.address == "none" or config.cluster.share_gpus or (gpus > 0 and share)
     return Plan(
         gpus=used if gpus else 0,
         learners=range(ranks),
         rollouts=rollouts,
         rewards=list(islice(cycle(rollouts), scorers)) if config.scoring.use_gpu else range(first, first + scorers),
-        engine=_engine(config, on_gpu=gpus > 0, own_gpu=gpus > 0 and not share),
+        engine=engine,
         staleness=staleness,
         groups_per_chunk=config.rollout.groups_per_chunk or min(GROUPS_PER_CHUNK, even_share),
+        ranks_roll_out=bool(one_place) and engine == "torch" and workers == ranks,
     )
 
 

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from contour_rl.cluster.config import RunConfig, SftRun, TrainRun
 from contour_rl.reward.code import Code
+from contour_rl.reward.config import keep_torch_from_pot
 
 if TYPE_CHECKING:
     from contour_rl.cluster.member import Member
     from contour_rl.cluster.scorer import Scorer
     from contour_rl.evaluation.worker import Evaluator
+    from contour_rl.learner.grpo import Grpo
+    from contour_rl.learner.rules import Rule
     from contour_rl.policy.model import Policy
     from contour_rl.rollout.worker import RolloutWorker
 
@@ -20,52 +23,67 @@ if TYPE_CHECKING:
 def learner(
     config: SftRun | TrainRun, model: str, rank: int, world: int, rendezvous: str, rule: Code | None = None
 ) -> Member:
-    policy = _policy(config, model)
+    policy = load(config, model)
     os.environ.setdefault("DS_ACCELERATOR", policy.device.type)  # DeepSpeed reads it at import, and warns otherwise.
     from contour_rl.cluster.member import Member
     from contour_rl.learner.engine import join
-    from contour_rl.learner.grpo import Grpo
     from contour_rl.learner.rules import BUILT_IN
+    from contour_rl.rollout.engines import TorchEngine
+    from contour_rl.rollout.worker import RolloutWorker
     from contour_rl.sft.objective import Supervised
+    from contour_rl.sft.ssvg import Ssvg
 
     join(rank, world, rendezvous, policy.device)
     if isinstance(config, SftRun):
-        return Member(Supervised(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
+        objective = Ssvg if config.head == "ssvg" else Supervised
+        return Member(objective(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
     advantage = rule.load() if rule and rule.where else BUILT_IN[config.grpo.advantage]
-    grpo = Grpo(policy, config.grpo, config.rollout.temperature, config.rollout.action_noise, config.seed, advantage)
-    return Member(grpo, config.learner, config.steps)
+    member = Member(grpo(config, policy, advantage), config.learner, config.steps)
+    member.rollouts = RolloutWorker(policy, TorchEngine(policy, config.rollout), config.rollout, config.seed)
+    return member
+
+
+def grpo(config: TrainRun, policy: Policy, rule: Rule) -> Grpo:
+    from contour_rl.learner.grpo import Grpo
+
+    rollout, held = config.rollout, [name for name, rate in config.learner.peaks.items() if not rate]
+    return Grpo(policy, config.grpo, rollout.temperature, rollout.action_noise, config.seed, rule, held)
 
 
 def rollout_worker(config: TrainRun, model: str, engine: str, scratch: Path) -> RolloutWorker:
     from contour_rl.rollout.engines import start_engine
     from contour_rl.rollout.worker import RolloutWorker
 
-    policy = _policy(config, model)
+    policy = load(config, model)
     policy.add_adapter(config.seed)
     return RolloutWorker(policy, start_engine(engine, policy, config.rollout, scratch), config.rollout, config.seed)
 
 
-def reward_worker(config: TrainRun) -> Scorer:
-    os.environ.setdefault("POT_BACKEND_DISABLE_PYTORCH", "1")  # POT would import torch, and not use it.
+def reward_worker(config: TrainRun, verifier: str | None) -> Scorer:
+    keep_torch_from_pot()
     from contour_rl.cluster.scorer import Scorer
 
-    return Scorer(config.scoring, config.grpo.estimator)
+    return Scorer(config.scoring.model_copy(update={"verifier": verifier}), config.grpo.estimator)
 
 
 def evaluator(model: str) -> Evaluator:
     from contour_rl.evaluation.worker import Evaluator
-    from contour_rl.policy import Segmenter
+    from contour_rl.policy.checkpoint import load_for_inference
 
-    return Evaluator(Segmenter.from_pretrained(model).policy)
+    return Evaluator(load_for_inference(model))
 
 
-def _policy(config: RunConfig, model: str) -> Policy:
+def load(config: RunConfig, model: str) -> Policy:
     from contour_rl.policy.checkpoint import load_policy
-    from contour_rl.policy.device import compute_dtype, default_device
+    from contour_rl.policy.device import compute_dtype, default_device, limit_memory
+    from contour_rl.policy.manifest import read_config
 
     device = default_device()
-    dtype = compute_dtype(config.precision, device)
+    limit_memory(device, config.cluster.gpu_memory_gb)
+    dtype = compute_dtype(config.precision, device, read_config(model))
     if isinstance(config, SftRun):
         whole = config.sft.tune == "all"
-        return load_policy(model, device, dtype, seed=config.seed, sizes=config.architecture, exact_base=whole)
+        return load_policy(
+            model, device, dtype, seed=config.seed, sizes=config.architecture, head=config.head, exact_base=whole
+        )
     return load_policy(model, device, dtype)

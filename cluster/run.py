@@ -107,7 +107,7 @@ class Run(ExitStack):
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"the gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step {self.step}: "
-                "lower learner.vlim_rate or learner.contour_rate, or try precision=fp32"
+                "lower learner.vlim_rate or learner.head_rate, or try precision=fp32"
             )
         if self._skipped_in_a_row:
             self.summary["skipped_steps"] += 1
@@ -131,7 +131,9 @@ class Run(ExitStack):
         self.summary["after"] = self._latest or self._measure(learners)
         self.summary["steps"] = self.step
         if examples := pick_examples(self.feed.dataset, self.feed.held_out):
-            evolution_sheet(examples, learners.predict(examples)).save(self.folder.path / "contours.png")
+            evolution_sheet(examples, learners.predict(self.feed.prepared(examples))).save(
+                self.folder.path / "contours.png"
+            )
             self.folder.share("contours.png")
         self.folder.write_summary(self.summary)
 
@@ -144,7 +146,7 @@ class Run(ExitStack):
         return Dataset(scenes)
 
     def _measure(self, learners: Learners) -> Metrics:
-        return learners.evaluate(batches(self.feed.dataset, self.feed.held_out))
+        return learners.evaluate(map(self.feed.prepared, batches(self.feed.dataset, self.feed.held_out)))
 
     def _is_best(self, learners: Learners) -> bool:
         with self.meter.timing("eval"):
@@ -176,3 +178,16 @@ class Run(ExitStack):
 
 def _held_out(metrics: Metrics) -> dict[str, float]:
     return {f"held_out/{name}": value for name, value in metrics.items() if value is not None}
+
+
+class TimedRun(Run):
+    """Steps and their logs alone: nothing is measured or saved."""
+
+    def finish(self, learners: Learners) -> None:
+        pass
+
+    def _measure(self, learners: Learners) -> Metrics:
+        return {"giou": None}
+
+    def _save(self, learners: Learners) -> None:
+        pass

@@ -19,28 +19,26 @@ MAX_LENGTH = MAX_BOXES * BOX_LENGTH + 1
 MIN_SIDE = 1 / SCALE
 REFUSAL: Answer = (OPEN, NONE, CLOSE, END)
 
-LARK_GRAMMAR = f"""
-start: <[{OPEN}]> <[{NONE}]> <[{CLOSE}]> | box{{1,{MAX_BOXES}}}
-box: <[{OPEN}]> c c c c <[{CLOSE}]>
-c: <[0-{SCALE}]>
-"""
-"""The same grammar for an engine that adds END itself."""
+
+def lark_grammar(forced_boxes: int | None = None) -> str:
+    """For an engine that adds END itself. A benchmark may force the number of boxes."""
+    start = f"box{{{forced_boxes}}}" if forced_boxes else f"<[{OPEN}]> <[{NONE}]> <[{CLOSE}]> | box{{1,{MAX_BOXES}}}"
+    return f"start: {start}\nbox: <[{OPEN}]> c c c c <[{CLOSE}]>\nc: <[0-{SCALE}]>\n"
 
 
-def _allowed() -> np.ndarray:
-    allowed = np.zeros((MAX_LENGTH, SYMBOLS), dtype=bool)
+def allowed(forced_boxes: int | None = None) -> np.ndarray:
+    """[position, symbol]: what may stand at each position of an answer that has not refused."""
+    table = np.zeros((MAX_LENGTH, SYMBOLS), dtype=bool)
     phase = np.arange(MAX_LENGTH) % BOX_LENGTH
-    allowed[(phase >= 1) & (phase <= 4), : SCALE + 1] = True
-    allowed[phase == 5, CLOSE] = True
-    allowed[:-1:BOX_LENGTH, OPEN] = True
-    allowed[BOX_LENGTH::BOX_LENGTH, END] = True
-    allowed[1, NONE] = True
-    return allowed
+    table[(phase >= 1) & (phase <= 4), : SCALE + 1] = True
+    table[phase == 5, CLOSE] = True
+    table[: BOX_LENGTH * (forced_boxes or MAX_BOXES) : BOX_LENGTH, OPEN] = True
+    table[BOX_LENGTH * (forced_boxes or 1) :: BOX_LENGTH, END] = True
+    table[1, NONE] = not forced_boxes
+    return table
 
 
-ALLOWED = _allowed()
-"""[position, symbol]: what may stand at each position of an answer that has not refused."""
-_CHOICES = np.flatnonzero(ALLOWED.sum(axis=1) > 1)
+_CHOICES = np.flatnonzero(allowed().sum(axis=1) > 1)
 
 
 def decisions(answer: Answer) -> np.ndarray:

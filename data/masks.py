@@ -90,13 +90,20 @@ def iou(predictions: Sequence[Rle], targets: Sequence[Rle]) -> np.ndarray:
 
 def boundary_iou(first: Rle, second: Rle) -> float:
     """A boundary is a mask less its erosion by 2% of the photo's diagonal. Off the photo is ground."""
-    from scipy.ndimage import minimum_filter
-
     depth = max(1, round(BOUNDARY_SHARE * math.hypot(*first["size"])))
     x1, y1, x2, y2 = map(int, bounds(union([first, second], *first["size"])))
-    crops = (decode(mask)[y1:y2, x1:x2] for mask in (first, second))
-    a, b = (crop & ~minimum_filter(crop, size=2 * depth + 1, mode="constant") for crop in crops)
-    return float((a & b).sum() / max(1, (a | b).sum()))
+    crops = (decode(mask).T[x1:x2, y1:y2] for mask in (first, second))
+    a, b = (crop & ~_eroded(crop, depth) for crop in crops)
+    return int(np.count_nonzero(a & b)) / max(1, int(np.count_nonzero(a | b)))
+
+
+def _eroded(dense: np.ndarray, depth: int) -> np.ndarray:
+    """By a square. Each round doubles the window, which is many times faster than scipy's filter."""
+    kept, window = np.pad(dense, depth), 1
+    while step := min(window, 2 * depth + 1 - window):
+        kept = kept[step:] & kept[:-step]
+        kept, window = kept[:, step:] & kept[:, :-step], window + step
+    return kept
 
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -122,9 +122,24 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """How the SSVG head came to its prediction."""
+
+    parse: dict[str, str]
+    """The words of the subject, the context and the object."""
+    subject_map: np.ndarray
+    """From 0 to 1, for each image token: [rows, columns]."""
+    context_map: np.ndarray
+    confidence: float | None
+    """The verifier's cosine, if there is a verifier and a box."""
+
+
+@dataclass(frozen=True)
 class Prediction:
     boxes: np.ndarray
     """[instances, 4], as fractions of the photo."""
     masks: list[Rle]
     paths: list[np.ndarray]
     """Each contour from the ellipse on, [1 + steps, vertices, 2], as fractions of the photo."""
+    evidence: Evidence | None = None
+    """The SSVG head gives this, and no paths."""

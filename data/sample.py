@@ -1,8 +1,8 @@
 """The one sample type: a photo, an expression and the objects that it refers to."""
 
 import io
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from PIL import Image
 from contour_rl.data.errors import UserError
 from contour_rl.data.images import to_rgb, upright
 from contour_rl.data.masks import Rle
+from contour_rl.data.syntax import Parse, parse
 
 MAX_EXPRESSION = 1000
 """Characters."""
@@ -56,6 +57,8 @@ class Sample:
     """Regions that the expression refers to and that are no targets: crowds, and specks of no pixel."""
     number: int = field(default=-1, compare=False)
     """Its place in the data set that it was loaded from."""
+    parse: Parse | None = field(default=None, compare=False)
+    """Of the expression, where it has been made ahead for the SSVG head."""
 
     @property
     def masks(self) -> list[Rle]:
@@ -80,6 +83,15 @@ def clean_expression(text: str) -> str:
     if text.encode(errors="replace").decode() != text:
         raise UserError("the expression is not valid Unicode")
     return " ".join(text.split())
+
+
+def parses_of(samples: Sequence[Sample]) -> list[Parse]:
+    made = iter(parse([sample.expression for sample in samples if sample.parse is None]))
+    return [sample.parse or next(made) for sample in samples]
+
+
+def with_parses(samples: Sequence[Sample]) -> list[Sample]:
+    return [replace(sample, parse=own) for sample, own in zip(samples, parses_of(samples), strict=True)]
 
 
 def photo_runs(samples: Iterable[Sample]) -> list[list[int]]:

@@ -1,14 +1,15 @@
 """What a user gets back for one expression about one photo."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from contour_rl.data import masks
+from contour_rl.data import masks, outlines
 from contour_rl.data.answers import MAX_BOXES
 from contour_rl.data.masks import Rle
-from contour_rl.data.records import Prediction
+from contour_rl.data.records import Evidence, Prediction
 
 AT_LIMIT = f"an answer holds at most {MAX_BOXES} objects, so there may be more"
 
@@ -25,12 +26,14 @@ class Segmentation:
     rles: list[Rle] = field(repr=False)
     """Each instance's mask, as pycocotools takes it."""
     steps: list[np.ndarray] = field(repr=False)
-    """Each contour from the ellipse on, [1 + steps, vertices, 2]."""
+    """Each contour from the ellipse on, [1 + steps, vertices, 2]. The SSVG head has none."""
+    evidence: Evidence | None = field(default=None, repr=False)
+    """From the SSVG head."""
 
     @classmethod
     def of(cls, expression: str, size: tuple[int, int], prediction: Prediction) -> "Segmentation":
         steps = [path * size for path in prediction.paths]
-        return cls(expression, size, prediction.boxes * np.tile(size, 2), prediction.masks, steps)
+        return cls(expression, size, prediction.boxes * np.tile(size, 2), prediction.masks, steps, prediction.evidence)
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -41,8 +44,15 @@ class Segmentation:
         return len(self) == MAX_BOXES
 
     @property
+    def confidence(self) -> float | None:
+        """The cosine between the subject and what SSVG's verifier makes of the box."""
+        return self.evidence.confidence if self.evidence else None
+
+    @cached_property
     def polygons(self) -> list[np.ndarray]:
-        """Each instance's final contour, [vertices, 2]."""
+        """Each instance's final contour, [vertices, 2]. The parts of an SSVG mask are joined into one ring."""
+        if self.evidence:
+            return [outlines.bridge(outlines.trace(masks.decode(rle))) for rle in self.rles]
         return [path[-1] for path in self.steps]
 
     @property
@@ -65,4 +75,5 @@ class Segmentation:
             "polygons": [polygon.ravel().round(2).tolist() for polygon in self.polygons],
             "masks": list(map(masks.to_json, self.rles)),
             "at_limit": self.at_limit,
+            **({"confidence": self.confidence, "parse": self.evidence.parse} if self.evidence else {}),
         }

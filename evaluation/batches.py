@@ -7,8 +7,8 @@ import numpy as np
 from contour_rl.data.sample import Sample
 from contour_rl.data.store import Dataset
 
-EXPRESSIONS_PER_BATCH = 64
-PIXELS_PER_BATCH = 4_000_000
+EXPRESSIONS_PER_BATCH = 128
+PIXELS_PER_BATCH = 6_000_000
 
 
 def batches(dataset: Dataset, numbers: np.ndarray) -> Iterator[list[Sample]]:

@@ -15,6 +15,8 @@ class Evaluator:
         self.policy = policy
 
     def judge(self, samples: Sequence[Sample], true_boxes: bool = False) -> list[tuple[Prediction, Outcome]]:
-        """The contours' paths stay here."""
+        """What only pictures need stays here."""
         found = zip(samples, predict(self.policy, samples, true_boxes=true_boxes), strict=True)
-        return [(replace(prediction, paths=[]), judge(sample, prediction)) for sample, prediction in found]
+        return [
+            (replace(prediction, paths=[], evidence=None), judge(sample, prediction)) for sample, prediction in found
+        ]

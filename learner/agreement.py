@@ -37,10 +37,10 @@ def check_agreement(
     untempered_fits = untempered_gap < gap / 2
     if gap <= tolerance and own_gap <= tolerance and not untempered_fits:
         return gap
-    if not own_gap <= tolerance:
-        cause = "its weights are not the learner's"
-    elif untempered_fits:
+    if untempered_fits:
         cause = "its engine leaves the temperature out"
+    elif not own_gap <= tolerance:
+        cause = "its weights are not the learner's"
     else:
         cause = "its weights are right, so its engine has another adapter or grammar; try rollout.engine=torch"
     raise UserError(f"the log-probs of {worker} are {max(gap, own_gap):.3f} from the learner's on average: {cause}")

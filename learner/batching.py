@@ -2,15 +2,39 @@
 
 from collections.abc import Sequence
 
+import torch
 
-def micro_batches(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Rows, by their positions in `lengths`, longest first.
+CPU_TOKENS = 2048
+RESIDENT_GIB, TOKENS_PER_GIB = 12, 140
+"""At the paper's size: what the weights, the optimiser and CUDA hold, and what the activations take of the rest."""
 
-    A micro-batch is padded to its longest row, and stays within `budget` tokens unless that row alone exceeds it.
+
+def default_budget(device: torch.device) -> int:
+    """Tokens in a micro-batch. Small ones leave a GPU waiting for launches, so it gets as many as fit."""
+    if device.type != "cuda":
+        return CPU_TOKENS
+    usable = torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+    return int(max(4, usable / 2**30 - RESIDENT_GIB) * TOKENS_PER_GIB)
+
+
+def micro_batches(rows: Sequence[tuple[int, Sequence[int]]], budget: int) -> list[list[int]]:
+    """`rows` gives the tokens of each photo, and of each of its items. Items are numbered through all rows.
+
+    A micro-batch stays within `budget` unless it is one item. A row is split only if it exceeds that by itself.
     """
+    pieces: list[tuple[int, list[int]]] = []
+    number = 0
+    for photo, items in rows:
+        for index, tokens in enumerate(items):
+            length, own = pieces.pop() if index and pieces[-1][0] + tokens <= budget else (photo, [])
+            pieces.append((length + tokens, [*own, number]))
+            number += 1
     batches: list[list[int]] = []
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > budget:
+    room = 0
+    for length, own in sorted(pieces, key=lambda piece: -piece[0]):
+        if length > room:
             batches.append([])
-        batches[-1].append(row)
+            room = budget
+        batches[-1] += own
+        room -= length
     return batches

@@ -15,11 +15,11 @@ class LearnerConfig(Settings):
     workers: PositiveInt | None = None
     """DeepSpeed ranks, each with a GPU where there are any. The default [follows](clusters.md#placement) from them."""
     tokens_per_micro_batch: PositiveInt | None = None
-    """Bounds memory. The default is 2,048, or 1,024 on a GPU under 36 GB. A photo's expressions are never split."""
+    """Bounds memory. The default is 2,048 on a CPU, and on a GPU as many as fit at the paper's size."""
     vlim_rate: NonNegativeFloat = 2e-6
     """The peak learning rate of the VLIM."""
-    contour_rate: NonNegativeFloat = 1e-5
-    """That of the contour head."""
+    head_rate: NonNegativeFloat = 1e-5
+    """That of the head. In stage III, a branch whose rate is 0 is not computed."""
     warmup_steps: NonNegativeInt = 50
     """Steps over which the rates rise to their peaks."""
     final_rate_share: float = Field(default=1.0, ge=0, le=1)
@@ -27,16 +27,20 @@ class LearnerConfig(Settings):
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's."""
     max_grad_norm: PositiveFloat = 1.0
-    """The VLIM and the contour head are each clipped to this."""
+    """The VLIM and the head are each clipped to this."""
     muon: bool = False
     """Orthogonalise each matrix's update. An untrained model needs it to learn what words refer to."""
+
+    @property
+    def peaks(self) -> dict[str, float]:
+        return {"vlim": self.vlim_rate, "head": self.head_rate}
 
     def rates(self, step: int, steps: int) -> dict[str, float]:
         """By branch. Steps count from 1."""
         decayed = max(0, step - self.warmup_steps) / max(1, steps - self.warmup_steps)
         share = self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * decayed)) / 2
         share *= min(1, step / max(1, self.warmup_steps))
-        return {"vlim": share * self.vlim_rate, "contour": share * self.contour_rate}
+        return {branch: share * peak for branch, peak in self.peaks.items()}
 
 
 def _rule(spec: str) -> str:

@@ -43,7 +43,7 @@ class Engine:
         self._max_norm = config.max_grad_norm
         self._norms: dict[str, float] = {}
         matrices = {
-            id(p) for name, p in self.parameters.items() if config.muon and p.dim() == 2 and "embed" not in name
+            id(p) for name, p in self.parameters.items() if config.muon and p.dim() >= 2 and "embed" not in name
         }
         self._muon_matrices = {name: [p for p in branch if id(p) in matrices] for name, branch in branches.items()}
         groups = [{"name": name, "params": branch} for name, branch in branches.items()]

@@ -1,8 +1,8 @@
 """The DECT-GRPO loss: a clipped surrogate on the answer's tokens, and another on the contour's actions."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from contour_rl.data.answers import REFUSAL, Answer
 from contour_rl.data.records import Failure, Group, Score
 from contour_rl.data.sample import Sample
+from contour_rl.data.stopwatch import lap
 from contour_rl.data.tally import Tally
 from contour_rl.learner.advantages import Advantages, advantages, reward_range
 from contour_rl.learner.config import GrpoConfig
@@ -45,10 +46,18 @@ class Grpo:
     """Each branch is a mean over a rollout's decisions, then over all of the step's rollouts, skipped ones included."""
 
     def __init__(
-        self, policy: Policy, config: GrpoConfig, temperature: float, action_noise: float, seed: int, rule: Rule = dect
+        self,
+        policy: Policy,
+        config: GrpoConfig,
+        temperature: float,
+        action_noise: float,
+        seed: int,
+        rule: Rule = dect,
+        held: Collection[str] = (),
     ) -> None:
+        """The branches that are `held` get no advantages, and so no pass."""
         self.policy, self.config, self.temperature, self.action_noise = policy, config, temperature, action_noise
-        self._rule, self._rollouts = rule, 0
+        self._rule, self._held, self._rollouts = rule, set(held), 0
         policy.add_adapter(seed)
         tuned = {name: p.detach() for name, p in policy.vlim.named_parameters() if not is_base(f"vlim.{name}")}
         if config.reference == "initial":
@@ -60,7 +69,7 @@ class Grpo:
         return self.policy.branches()
 
     def frozen(self, step: int) -> set[str]:
-        return set()
+        return self._held
 
     def reach(self, step: int) -> None:
         pass
@@ -71,23 +80,35 @@ class Grpo:
         scored = [(g, v, s) for chunk in batch for g, v, s in zip(*chunk, strict=True) if isinstance(s, Score)]
         scale = reward_range([score for *_, score in scored], lambda values: max_over_ranks(values, device))
         for group, view, score in scored:
-            items.append(Experience(group, view, advantages(group, score, self.config.estimator, scale, self._rule)))
+            found = advantages(group, score, self.config.estimator, scale, self._rule)
+            if "vlim" in self._held:
+                found = replace(found, tokens=[0 * tokens for tokens in found.tokens])
+            if "head" in self._held:
+                found = replace(found, actions=0 * found.actions)
+            items.append(Experience(group, view, found))
             _describe(items[-1], step, len(self.policy.vlim.routed_blocks), tally)
         self._rollouts = sum_over_ranks(sum(len(item.group.rollouts) for item in items), device)
         return [item for item in items if item.advantages.teach_grounding or item.advantages.teach_contours]
 
-    def loss(self, items: Sequence[Experience], tally: Tally) -> Tensor:
+    def losses(self, items: Sequence[Experience], tally: Tally) -> Iterator[Tensor]:
+        """No gradient passes between the branches, so their activations are never in memory together."""
         policy = self.policy
         queries = [Query(item.view.to(policy.device), item.sample.expression, item.answers) for item in items]
         grounding = any(item.advantages.teach_grounding for item in items)
+        reference = self._reference_log_probs(queries) if grounding and self.config.kl else None
+        lap("reference")
         with policy.autocast(), torch.set_grad_enabled(grounding):
             reading = policy.vlim(queries, self.temperature)
-        loss = self._grounding(items, reading, tally) if grounding else torch.zeros((), device=policy.device)
+        if grounding:
+            yield self._grounding(items, reading, reference, tally) / self._rollouts
+        lap("tokens")
         if any(item.advantages.teach_contours for item in items):
-            loss = loss + self._contours(items, reading, tally)
-        return loss / self._rollouts
+            yield self._contours(items, reading, tally) / self._rollouts
+        lap("actions")
 
-    def _grounding(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
+    def _grounding(
+        self, items: Sequence[Experience], reading: Reading, reference: Tensor | None, tally: Tally
+    ) -> Tensor:
         rollouts = [rollout for item in items for rollout in item.group.rollouts]
         by_rollout = [tokens for item in items for tokens in item.advantages.tokens]
         advantage = self._join(by_rollout)
@@ -97,8 +118,8 @@ class Grpo:
         counted = share > 0
         tally.add("tokens/importance", importance[counted].sum(), int(counted.sum()))
         losses = importance * self._surrogate("tokens", reading.log_probs - old, advantage, counted, tally)
-        if self.config.kl:
-            gap = self._reference_log_probs(reading.packed.queries) - reading.log_probs
+        if reference is not None:
+            gap = reference - reading.log_probs
             kl = gap.exp() - gap - 1
             tally.add("tokens/kl", kl.detach()[counted].sum(), int(counted.sum()))
             losses = losses + self.config.kl * kl

@@ -1,11 +1,10 @@
 """A learner rank. Every stage uses it, each with its own objective."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -13,8 +12,9 @@ from torch import Tensor, nn
 from contour_rl.data.answers import Answer
 from contour_rl.data.folders import staged
 from contour_rl.data.sample import Sample, photo_runs
+from contour_rl.data.stopwatch import lap
 from contour_rl.data.tally import Tally
-from contour_rl.learner.batching import micro_batches
+from contour_rl.learner.batching import default_budget, micro_batches
 from contour_rl.learner.config import LearnerConfig
 from contour_rl.learner.engine import Engine
 from contour_rl.policy.checkpoint import save_policy
@@ -22,7 +22,6 @@ from contour_rl.policy.model import Policy, Weights
 from contour_rl.policy.tensors import save_tensors
 
 STATE = "state.safetensors"
-ROOMY_GPU = 36 * 2**30
 
 
 class Item(Protocol):
@@ -50,8 +49,8 @@ class Objective(Protocol):
     def prepare(self, step: int, batch: Any, tally: Tally) -> Sequence[Item]:
         """The items worth a pass. `batch` is this rank's share of the step, and every rank must call this."""
 
-    def loss(self, items: Sequence[Any], tally: Tally) -> Tensor:
-        """These items' part of the step's loss, so that the parts simply add."""
+    def losses(self, items: Sequence[Any], tally: Tally) -> Iterator[Tensor]:
+        """Terms that add up to these items' part of the step's loss. Each is freed before the next is computed."""
 
 
 class Learner:
@@ -59,20 +58,20 @@ class Learner:
         self.objective, self.config, self.steps = objective, config, steps
         self.policy = objective.policy
         self.engine = Engine(self.policy, objective.branches(), config)
-        device = self.policy.device
-        cramped = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < ROOMY_GPU
-        self._budget = config.tokens_per_micro_batch or (1024 if cramped else 2048)
+        self._budget = config.tokens_per_micro_batch or default_budget(self.policy.device)
 
     def update(self, step: int, batch: Any) -> Tally:
         tally = Tally()
         items = self.objective.prepare(step, batch, tally)
         rows = [[items[index] for index in run] for run in photo_runs(item.sample for item in items)]
-        lengths = [self._tokens(row) for row in rows]
         with self.engine.accumulate() as backward:
-            for chosen in micro_batches(lengths, self._budget):
-                backward(self.objective.loss([item for row in chosen for item in rows[row]], tally))
+            lap("preparing")
+            for chosen in micro_batches(list(map(self._tokens, rows)), self._budget):
+                for loss in self.objective.losses([items[index] for index in chosen], tally):
+                    backward(loss)
         rates = self.config.rates(step, self.steps) | dict.fromkeys(self.objective.frozen(step), 0.0)
         norms = self.engine.step(rates)
+        lap("optimiser")
         tally.add("learner/skipped", norms is None)
         for branch, norm in (norms or {}).items():
             tally.add(f"grad_norm/{branch}", norm)
@@ -96,9 +95,9 @@ class Learner:
         self.engine.restore(load_file(folder / STATE))
         self.objective.reach(step)
 
-    def _tokens(self, row: Sequence[Item]) -> int:
-        """The length of a photo's row if its expressions and answers shared nothing."""
+    def _tokens(self, row: Sequence[Item]) -> tuple[int, list[int]]:
+        """Those of a photo, and of each of its items if they shared nothing else."""
         vlim, photo = self.policy.vlim, row[0].sample.photo
-        root = vlim.prompter.root(math.prod(vlim.patcher.grid(photo.width, photo.height)))
-        branches = sum(len(vlim.prompter.branch(item.sample.expression).ids) for item in row)
-        return len(root) + branches + sum(len(answer) for item in row for answer in item.answers)
+        root = vlim.prompter.photo(math.prod(vlim.patcher.grid(photo.width, photo.height)))
+        branches = (vlim.prompter.branch(item.sample.expression).ids for item in row)
+        return len(root), [len(ids) + sum(map(len, item.answers)) for ids, item in zip(branches, row, strict=True)]

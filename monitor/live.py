@@ -19,6 +19,7 @@ QUALITY = {
     "reward/mean": "reward {:.3f}",
     "loss/cross_entropy": "cross-entropy {:.3f}",
     "loss/region": "region loss {:.3f}",
+    "loss/dice": "dice loss {:.3f}",
     "held_out/giou": "held-out gIoU {:.1f}",
 }
 RATES = {"rollouts": "rollouts", "groups": "groups", "answer_tokens": "answer tokens", "expressions": "expressions"}

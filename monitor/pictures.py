@@ -8,7 +8,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from contour_rl.data import masks, outlines
 from contour_rl.data.masks import Rle
-from contour_rl.data.records import Prediction
+from contour_rl.data.records import Evidence, Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.data.segmentation import Segmentation
 from contour_rl.data.store import Dataset
@@ -18,6 +18,7 @@ from contour_rl.monitor.rollouts import Row
 TILE, CAPTION, GAP = 224, 36, 6
 COLUMNS, STEPS_SHOWN, ROLLOUTS_SHOWN = 6, 5, 8
 MATCH_INK = (40, 110, 255)
+DARKEST = 0.15
 
 Tile = tuple[Image.Image, str]
 
@@ -35,16 +36,22 @@ def sample_sheet(samples: Sequence[Sample]) -> Image.Image:
 
 
 def evolution_sheet(samples: Sequence[Sample], predictions: Sequence[Prediction]) -> Image.Image:
-    """A row a sample: the truth, then the predicted contours on their way from the ellipse."""
+    """A row a sample: the truth, then the predicted contours on their way from the ellipse, or SSVG's maps."""
     rows = []
     for sample, prediction in zip(samples, predictions, strict=True):
         backdrop = _backdrop(sample.photo.decode())
-        rows.append([_truth(sample, backdrop, "truth: "), *_steps(backdrop, prediction.paths)])
+        evidence = prediction.evidence
+        shown = _maps(backdrop, prediction.masks, evidence) if evidence else _steps(backdrop, prediction.paths)
+        rows.append([_truth(sample, backdrop, "truth: "), *shown])
     return _sheet(rows)
 
 
 def steps_strip(photo: Image.Image, found: Segmentation) -> Image.Image:
     return _sheet([_steps(_backdrop(photo), [path / found.size for path in found.steps])])
+
+
+def evidence_strip(photo: Image.Image, found: Segmentation, evidence: Evidence) -> Image.Image:
+    return _sheet([_maps(_backdrop(photo), found.rles, evidence)])
 
 
 def worst_sheet(cases: Sequence[tuple[Sample, Prediction, float]]) -> Image.Image:
@@ -108,6 +115,19 @@ def _steps(backdrop: Image.Image, paths: Sequence[np.ndarray]) -> list[Tile]:
         )
         for step in steps
     ]
+
+
+def _maps(backdrop: Image.Image, found: Sequence[Rle], evidence: Evidence) -> list[Tile]:
+    """The photo is dark where a map is at its lowest, and lit where it is at its highest."""
+    tiles = []
+    for part, values in (("subject", evidence.subject_map), ("context", evidence.context_map)):
+        shares = DARKEST + (1 - DARKEST) * (values - values.min()) / max(np.ptp(values), 1e-6)
+        light = Image.fromarray((255 * shares).astype(np.uint8)).resize(backdrop.size, Image.Resampling.BILINEAR)
+        caption = f"{part} ({values.min():.2f} to {values.max():.2f}): {evidence.parse[part]}"
+        lit = Image.composite(backdrop, Image.new("RGB", backdrop.size), light)
+        tiles.append((lit.reduce(2), caption if values.any() else f"no {part} map"))
+    caption = "predicted" if evidence.confidence is None else f"predicted, confidence {evidence.confidence:.2f}"
+    return [*tiles, (_outlined(backdrop, list(map(_loops, found))), caption if found else "the model found no target")]
 
 
 def _truth(sample: Sample, backdrop: Image.Image, label: str = "") -> Tile:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from contour_rl.data.folders import staged
-from contour_rl.policy.config import Architecture, ModelConfig
+from contour_rl.policy.config import Architecture, Head, ModelConfig
+from contour_rl.policy.device import compute_dtype, default_device
 from contour_rl.policy.manifest import is_locate_anything, read_config, write_config
 from contour_rl.policy.model import Policy, is_lora
 from contour_rl.policy.names import locate
 from contour_rl.policy.pretrained import assemble, load_locate_anything
 from contour_rl.policy.prompt import TOKENIZER, read_tokenizer
 from contour_rl.policy.tensors import WEIGHTS, Slots, Stored, prefixed, read_slots, save_tensors, slots_of
-from contour_rl.policy.untrained import untrained_policy
+from contour_rl.policy.untrained import random_policy, untrained_policy
 
 TOWER, HEADS, ADAPTER = "tower.safetensors", "heads.safetensors", "adapter_model.safetensors"
 
@@ -26,9 +27,10 @@ def load_policy(
     *,
     seed: int = 0,
     sizes: Architecture | None = None,
+    head: Head | None = None,
     exact_base: bool = False,
 ) -> Policy:
-    """Any model that a user can name. `seed` starts the parts that have no weights yet.
+    """Any model that a user can name. `seed` starts the parts that have no weights yet, such as another `head`.
 
     `dtype` is that of the forward pass, and of the base weights unless `exact_base` keeps them in fp32.
     """
@@ -36,7 +38,9 @@ def load_policy(
     folders, base = locate(model), torch.float32 if exact_base else dtype
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if not folders:
+        if not folders and config.forced_boxes:
+            policy = random_policy(config, base, device)
+        elif not folders:
             policy = untrained_policy(config, base)
         elif len(folders) == 2:
             policy = assemble(config, folders[0], folders[1], base)
@@ -44,14 +48,22 @@ def load_policy(
             policy = load_locate_anything(config, folders[0], base)
         else:
             policy = _load(config, folders[0], base)
+        if head and head != config.head:
+            policy.replace_head(head)
     policy.dtype = dtype
     return policy.to(device)
+
+
+def load_for_inference(model: str, device: str | torch.device | None = None) -> Policy:
+    """By default on a GPU if there is one."""
+    place = default_device() if device is None else torch.device(device)
+    return load_policy(model, place, compute_dtype("auto", place, read_config(model)))
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
     vlim = policy.vlim
     text = {name: getattr(vlim.language.config, name) for name in ("vocab_size", "tie_word_embeddings")}
-    state = {"contour_steps": policy.contour.supervised_steps, "has_adapter": policy.adapter is not None}
+    state = {"head_steps": policy.head.supervised_steps, "has_adapter": policy.adapter is not None}
     with staged(folder) as draft:
         write_config(policy.config.model_copy(update={"text": policy.config.text | text, **state}), draft)
         vlim.prompter.tokenizer.save(str(draft / TOKENIZER), pretty=False)
@@ -91,8 +103,8 @@ def _load(config: ModelConfig, folder: Path, dtype: torch.dtype) -> Policy:
 
 
 def _head_slots(policy: Policy) -> Slots:
-    contour = prefixed("contour.", slots_of(policy.contour)) if policy.contour.supervised_steps else {}
-    return prefixed("projector.", slots_of(policy.vlim.projector)) | contour
+    head = prefixed(f"{policy.config.head}.", slots_of(policy.head)) if policy.head.supervised_steps else {}
+    return prefixed("projector.", slots_of(policy.vlim.projector)) | head
 
 
 def _language_slots(policy: Policy) -> Slots:

@@ -1,6 +1,6 @@
 """A model's architecture. Defaults are the paper's sizes."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -10,6 +10,8 @@ TINY = "tiny"
 """The name of the checkpoint in the package."""
 UNTRAINED = "tiny-untrained"
 """The name of the same architecture with random weights."""
+
+Head = Literal["contour", "ssvg"]
 
 
 class ContourConfig(Settings):
@@ -34,7 +36,13 @@ class ContourConfig(Settings):
     levels: PositiveInt = 4
     """Of the U-Net."""
     profile_samples: PositiveInt = 11
-    """Samples along each vertex's normal."""
+    """Samples along each vertex's normal. With 1, there is only the vertex's own."""
+    observe_again: bool = True
+    """Whether each cycle observes anew, or the later ones reuse what the first saw. An ablation."""
+    routing: bool = True
+    """Whether a router picks the block that each layer reads, or all read the last. An ablation."""
+    tower_patches: bool = False
+    """Whether the U-Net also reads the tower's own patches, four to an image token. A pretrained tower's help."""
     roi_side: PositiveInt = 7
     """The side of the grid of samples over the box."""
     layers: PositiveInt = 6
@@ -55,6 +63,29 @@ class ContourConfig(Settings):
         return self
 
 
+class SsvgConfig(Settings):
+    width: int = Field(default=512, gt=0, multiple_of=4)
+    """Of the fusion transformer and the verifier."""
+    heads: PositiveInt = 8
+    """Of their attention."""
+    layers: PositiveInt = 6
+    """Of the fusion transformer."""
+    upsampling: int = Field(default=4, ge=1, le=16)
+    """Cells of the mask along each side of an image token."""
+    stem: tuple[PositiveInt, ...] = ()
+    """Channels of convolutions over the photo, whose output is added to the grid. For a tower with no pretraining."""
+    refine: bool = True
+    """Whether it has SSFR."""
+    verify: bool = True
+    """Whether it has VSCV, and so a confidence."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
+
+
 class Architecture(Settings):
     """What is ours to choose, whichever the tower and the language model."""
 
@@ -65,6 +96,7 @@ class Architecture(Settings):
     lora_alpha: PositiveInt = 64
     """The adapter's output is scaled by this over its rank."""
     contour: ContourConfig = ContourConfig()
+    ssvg: SsvgConfig = SsvgConfig()
 
 
 class ModelConfig(Architecture):
@@ -75,13 +107,16 @@ class ModelConfig(Architecture):
     new_tokens: int = 0
     """The last rows of the vocabulary, which assembling added and the supervised stages train."""
     has_adapter: bool = False
-    contour_steps: int = 0
-    """Stage II steps that the contour head has had. With none, it has no stored weights."""
+    head: Head = "contour"
+    head_steps: int = 0
+    """Supervised steps that the head has had. With none, it has no stored weights."""
+    forced_boxes: int | None = None
+    """The number in every answer of a stand-in for timing."""
 
     @property
     def trained_sizes(self) -> tuple[str, ...]:
         """The beginnings of the keys of `Architecture` that the model has been trained with."""
-        return ("lora", "max_patches") * self.has_adapter + ("contour",) * (self.contour_steps > 0)
+        return ("lora", "max_patches") * self.has_adapter + (self.head,) * (self.head_steps > 0)
 
 
 TINY_CONFIG = ModelConfig(

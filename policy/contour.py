@@ -1,8 +1,6 @@
 """The contour policy: cycles of observing and acting that take an ellipse to an object's outline."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -50,27 +48,17 @@ class Evolution:
 
 
 class ContourHead(nn.Module):
-    def __init__(self, config: ContourConfig, language_width: int, blocks: int, supervised_steps: int) -> None:
+    def __init__(
+        self, config: ContourConfig, language_width: int, patch_width: int, blocks: int, supervised_steps: int
+    ) -> None:
         super().__init__()
         self.config = config
         self.supervised_steps = supervised_steps
-        self.pixels = PixelFeatures(config, language_width)
+        self.pixels = PixelFeatures(config, language_width, patch_width)
         self.sampler = NormalSampler(config)
         self.router = Router(config, language_width, blocks)
         self.decoder = ActionDecoder(config, language_width)
         self.distance = mlp(config.channels, config.channels, 1)  # Stage II's auxiliary head.
-
-    @contextmanager
-    def dropout(self, rate: float) -> Iterator[None]:
-        """Dropout is off outside this block, whatever the module's training flag says."""
-        layers = [module for module in self.modules() if isinstance(module, nn.Dropout)]
-        for layer in layers:
-            layer.p, layer.training = rate, True
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.p = 0
 
     def observe(self, readout: Readout, counts: Tensor | None = None) -> Scene:
         """A replay gives the `counts` of vertices that were used."""
@@ -115,8 +103,9 @@ class ContourHead(nn.Module):
         self, scene: Scene, points: Tensor, moved: Tensor, cycle: int, routes: Tensor | None
     ) -> tuple[Tensor, Routing]:
         progress = cycle / max(1, self.config.cycles - 1)
-        descriptor = describe_state(scene.rings, points, moved, scene.photo_sizes, progress)
+        seen, moved = (points, moved) if self.config.observe_again else (scene.rings.ellipse(), 0 * moved)
+        descriptor = describe_state(scene.rings, seen, moved, scene.photo_sizes, progress)
         routing = self.router(scene.candidates, descriptor, cycle, self.supervised_steps, routes)
-        profiles = self.sampler(scene.pixels, scene.rings, points)
+        profiles = self.sampler(scene.pixels, scene.rings, seen)
         coordinates = torch.cat([2 * points, 2 * scene.rings.to_photo(points) - 1], dim=-1)
         return self.decoder(profiles, coordinates, cycle, scene.surroundings, routing.states), routing

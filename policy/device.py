@@ -1,9 +1,14 @@
 """Where a worker computes, in what precision, and with whom."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from contour_rl.policy.config import ModelConfig
+
+BF16_WIDTH = 512
+T = TypeVar("T")
 
 
 def default_device() -> torch.device:
@@ -11,8 +16,17 @@ def default_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def compute_dtype(precision: Literal["auto", "bf16", "fp32"], device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and device.type == "cuda") else torch.float32
+def limit_memory(device: torch.device, gigabytes: float | None) -> None:
+    if gigabytes and device.type == "cuda":
+        share = gigabytes * 2**30 / torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
+def compute_dtype(precision: Literal["auto", "bf16", "fp32"], device: torch.device, model: ModelConfig) -> torch.dtype:
+    """On a CPU, bf16 pays only with instructions for it, and with matrices large enough to outweigh the casts."""
+    wide = model.text["hidden_size"] >= BF16_WIDTH
+    pays = device.type == "cuda" or (wide and torch.cpu._is_avx512_bf16_supported())
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and pays) else torch.float32
 
 
 def join_process_group(device: torch.device, rank: int = 0, world: int = 1, rendezvous: str = "") -> None:
@@ -43,3 +57,12 @@ def max_over_ranks(values: list[float], device: torch.device) -> list[float]:
     if dist.is_initialized():
         dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.tolist()
+
+
+def gather_from_ranks(values: list[T]) -> list[T]:
+    """Every rank must call this."""
+    if not dist.is_initialized():
+        return values
+    lists: list[list[T]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(lists, values)
+    return [value for own in lists for value in own]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import mlp, take
+from contour_rl.policy.layers import masked_mean, mlp, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings
@@ -27,7 +27,7 @@ class NormalSampler(nn.Module):
         self.project = nn.Linear(config.profile_samples * config.channels, config.width)
 
     def forward(self, pixels: PixelMaps, rings: Rings, points: Tensor) -> Tensor:
-        reach = torch.linspace(-PROFILE_REACH, PROFILE_REACH, self.samples, device=points.device)
+        reach = torch.linspace(-PROFILE_REACH, PROFILE_REACH, self.samples, device=points.device) * (self.samples > 1)
         probes = points[:, :, None] + reach[:, None] * rings.normals(points)[:, :, None]
         return self.project(pixels.sample(rings.to_photo(probes)).flatten(2))
 
@@ -84,8 +84,7 @@ class Router(nn.Module):
     def candidates(self, readout: Readout) -> Candidates:
         """What all cycles share. The slots' MLPs run once an expression, not once an instance."""
         states = self.norm(readout.expression_states)
-        mask = readout.expression_mask[:, None, :, None]
-        keys = self.key(states.where(mask, 0).sum(dim=2) / mask.sum(dim=2) + self.block_embedding)
+        keys = self.key(masked_mean(states, readout.expression_mask[:, None]) + self.block_embedding)
         keys = take(F.normalize(keys.float(), dim=-1), readout.query_of)
         return Candidates(keys, [slot(states) for slot in self.slot_mlps], readout.query_of)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import Attention, linear, mlp, take
+from contour_rl.policy.layers import Attention, feed_forward, linear, mlp, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings, grid_points
@@ -36,9 +36,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.ring = Attention(config.width, config.heads)
         self.memory = Attention(config.width, config.heads)
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(config.width), mlp(config.width, config.feed_forward, config.width), nn.Dropout(0)
-        )
+        self.feed_forward = feed_forward(config.width, config.feed_forward)
         self.routed = Attention(config.width, config.heads, silent=True)
 
     def forward(self, states: Tensor, around: Surroundings, routed: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Prediction: greedy answers and noise-free contours."""
+"""Prediction, with either head. The contour head's is a greedy answer and noise-free contours."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from contour_rl.data import answers, masks
+from contour_rl.data import answers, masks, syntax
 from contour_rl.data.answers import MAX_BOXES, Answer
 from contour_rl.data.records import Prediction
-from contour_rl.data.sample import Sample
-from contour_rl.policy import decoder
+from contour_rl.data.sample import Sample, parses_of
+from contour_rl.data.stopwatch import lap
+from contour_rl.policy import decoder, direct
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
-from contour_rl.policy.readout import read_out
+from contour_rl.policy.readout import box_counts, read_out, turns
+from contour_rl.policy.vlim import Reading
 
 
 def true_answers(sample: Sample) -> list[Answer]:
@@ -32,35 +34,37 @@ def predict(policy: Policy, samples: Sequence[Sample], *, true_boxes: bool = Fal
     """Neighbouring samples of one photo share its pass. With `true_boxes`, only the contours are predicted."""
     with policy.autocast():
         views = policy.vlim.look([sample.photo for sample in samples])
-    queries = [Query(view, sample.expression) for view, sample in zip(views, samples, strict=True)]
-    if true_boxes:
-        return outline(policy, [replace(q, answers=true_answers(s)) for q, s in zip(queries, samples, strict=True)])
-    return outline(policy, ground(policy, queries))
-
-
-def ground(policy: Policy, queries: Sequence[Query]) -> list[Query]:
-    """The queries with their answers."""
-    with policy.autocast():
-        found = decoder.greedy(policy.vlim, queries)
-    return [replace(query, answers=[answer]) for query, answer in zip(queries, found, strict=True)]
+        queries = [Query(view, sample.expression) for view, sample in zip(views, samples, strict=True)]
+        if true_boxes:
+            queries = [replace(query, answers=true_answers(s)) for query, s in zip(queries, samples, strict=True)]
+            return _outline(policy, policy.vlim(queries))
+    return answer(policy, queries, parses_of(samples) if policy.config.head == "ssvg" else ())
 
 
 @torch.no_grad()
-def outline(policy: Policy, queries: Sequence[Query]) -> list[Prediction]:
+def answer(policy: Policy, queries: Sequence[Query], parses: Sequence[syntax.Parse] = ()) -> list[Prediction]:
+    """The SSVG head parses the expressions itself, unless it is given their `parses`."""
+    if policy.config.head == "ssvg":
+        return direct.segment(policy, queries, parses or syntax.parse([query.expression for query in queries]))
+    with policy.autocast():
+        return _outline(policy, decoder.greedy(policy.vlim, queries))
+
+
+def _outline(policy: Policy, reading: Reading) -> list[Prediction]:
     """A contour in every box of each query's answers."""
-    paths, predictions = iter(_paths(policy, queries)), []
-    for query in queries:
+    lap("grounding")
+    paths, predictions = (path for wanted in turns(reading) for path in _paths(policy, reading, wanted)), []
+    for query in reading.packed.queries:
         boxes = np.concatenate([answers.to_boxes(answer) for answer in query.answers])
         own = [next(paths) for _ in boxes]
         predictions.append(Prediction(boxes, [masks.from_ring(path[-1], *query.view.size[::-1]) for path in own], own))
+    lap("contours")
     return predictions
 
 
-def _paths(policy: Policy, queries: Sequence[Query]) -> list[np.ndarray]:
-    queries = [query for query in queries if answers.box_count(query.answers[0])]
-    if not queries:
+def _paths(policy: Policy, reading: Reading, wanted: np.ndarray) -> list[np.ndarray]:
+    if not box_counts(reading)[wanted].any():
         return []
-    with policy.autocast():
-        scene = policy.contour.observe(read_out(policy.vlim, policy.vlim(queries)))
-        paths = scene.rings.to_photo(policy.contour.evolve(scene).path).cpu().numpy()
+    scene = policy.contour.observe(read_out(policy.vlim, reading, wanted))
+    paths = scene.rings.to_photo(policy.contour.evolve(scene).path).cpu().numpy()
     return [path[:, :count] for path, count in zip(paths, scene.rings.counts.tolist(), strict=True)]

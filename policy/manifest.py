@@ -2,16 +2,17 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
-
-from contour_rl.data.errors import UserError
+from contour_rl.data.errors import UserError, at
 from contour_rl.data.folders import Format, read_json
+from contour_rl.data.jsonlines import validated
 from contour_rl.data.s3 import Place
 from contour_rl.data.settings import flatten
-from contour_rl.policy.config import TINY_CONFIG, UNTRAINED, Architecture, ModelConfig
+from contour_rl.data.syntax import require_parser
+from contour_rl.policy.config import TINY_CONFIG, UNTRAINED, Architecture, Head, ModelConfig
 from contour_rl.policy.names import locate
+from contour_rl.policy.stand_ins import stand_in
 
 FORMAT = Format("checkpoint", "config.json", version=2)
 OURS = "contour_rl"
@@ -23,6 +24,8 @@ LOADING_HINTS = ("auto_map", "architectures", "dtype", "torch_dtype", "transform
 def read_config(model: str) -> ModelConfig:
     if model == UNTRAINED:
         return TINY_CONFIG
+    if config := stand_in(model):
+        return config
     folders = locate(model, weights=False)
     if len(folders) == 2:
         return _from_parts(model, *map(_read, folders))
@@ -32,11 +35,8 @@ def read_config(model: str) -> ModelConfig:
     if fields.get("model_type") in TOWERS + LANGUAGE_MODELS and "format" not in fields:
         raise UserError(f"{model} is only half of a model: give TOWER+LANGUAGE to assemble one")
     fields = FORMAT.read(folders[0])
-    try:
-        return ModelConfig(**fields.pop(OURS, {}), text=fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"{folders[0] / FORMAT.manifest}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    with at(str(folders[0] / FORMAT.manifest)):
+        return validated(ModelConfig, {**fields.pop(OURS, {}), "text": fields})
 
 
 def write_config(config: ModelConfig, folder: Path) -> None:
@@ -55,16 +55,27 @@ def settle(model: str, asked: Architecture) -> Architecture:
     for key, value in flatten(changes):
         if value != before[key] and key != "max_patches" and key.startswith(own.trained_sizes):
             raise UserError(f"{model} was trained with architecture.{key}={before[key]}, not {value}: set it back")
-    return Architecture(**sizes | changes | {"contour": sizes["contour"] | changes.get("contour", {})})
+    return Architecture(**sizes | changes | {head: sizes[head] | changes.get(head, {}) for head in get_args(Head)})
 
 
-def require_contour_head(model: str, data: Place | None = None) -> None:
+def require_head(model: str, data: Place | None = None, *, contours_for: str = "") -> None:
+    """A trained head of either kind, unless `contours_for` names something that needs the contour head."""
     config = read_config(model)
-    if not config.contour_steps:
-        small = config.vision["model_type"] == "dinov2"
-        preset = "tiny" if config.vision == TINY_CONFIG.vision else "small" if small else "paper"
-        command = ["contour-rl", "sft", preset, "stage=2", f"model={model}", f"data={data or 'DATASET'}"]
-        raise UserError(f"{model} has no trained contour head: run {shlex.join(command)}")
+    small = config.vision["model_type"] == "dinov2"
+    preset = "tiny" if config.vision == TINY_CONFIG.vision else "small" if small else "paper"
+    command = shlex.join(["contour-rl", "sft", preset, "stage=2", f"model={model}", f"data={data or 'DATASET'}"])
+    if config.head == "ssvg" and contours_for:
+        raise UserError(f"{contours_for} needs the contour head, and {model} has the SSVG head: run {command}")
+    if not config.head_steps:
+        raise UserError(f"{model} has no trained contour head: run {command}")
+    if config.head == "ssvg":
+        require_parser()
+
+
+def require_verifier(model: str) -> None:
+    if (config := read_config(model)).head != "ssvg" or not config.ssvg.verify:
+        raise UserError(f"{model} has no verifier: train one with contour-rl sft CONFIG head=ssvg")
+    require_parser()
 
 
 def _read(folder: Path) -> dict[str, Any]:

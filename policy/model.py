@@ -1,4 +1,4 @@
-"""The whole policy: the VLIM, its LoRA adapter and the contour head."""
+"""The whole policy: the VLIM, its LoRA adapter and one of the two heads."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.config import Head, ModelConfig
 from contour_rl.policy.contour import ContourHead
+from contour_rl.policy.ssvg import SsvgHead
 from contour_rl.policy.vlim import Vlim
 
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -16,6 +17,10 @@ Weights = Mapping[str, Tensor]
 
 
 class Policy(nn.Module):
+    contour: ContourHead
+    ssvg: SsvgHead
+    """Only the head that the config names is there."""
+
     def __init__(
         self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, *, random_base: bool = False
     ) -> None:
@@ -24,13 +29,23 @@ class Policy(nn.Module):
         self.config = config
         self.dtype = dtype
         self.vlim = Vlim(config, tokenizer, dtype, random_base)
-        self.contour = ContourHead(config.contour, self.vlim.width, len(self.vlim.routed_blocks), config.contour_steps)
+        self._add_head()
         self.adapter: LoraConfig | None = None
         self.eval()
 
     @property
     def device(self) -> torch.device:
         return self.vlim.device
+
+    @property
+    def head(self) -> ContourHead | SsvgHead:
+        return getattr(self, self.config.head)
+
+    def replace_head(self, head: Head) -> None:
+        """With an untrained one."""
+        delattr(self, self.config.head)
+        self.config = self.config.model_copy(update={"head": head, "head_steps": 0})
+        self._add_head()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -50,13 +65,13 @@ class Policy(nn.Module):
                 parameter.data = parameter.data.float()
 
     def tuned(self) -> dict[str, nn.Parameter]:
-        """LoRA, the projector and the contour head: all that stage III trains, and all that travels."""
+        """LoRA, the projector and the head: all that stage III trains, and all that travels."""
         return {name: parameter for name, parameter in self.named_parameters() if not is_base(name)}
 
     def branches(self, *, whole: bool = False) -> dict[str, list[nn.Parameter]]:
         """What trains, in the two groups that have their own rate and clipping. `whole` adds the base weights."""
         vlim = [p for name, p in self.vlim.named_parameters(prefix="vlim") if whole or not is_base(name)]
-        return {"vlim": vlim, "contour": list(self.contour.parameters())}
+        return {"vlim": vlim, "head": list(self.head.parameters())}
 
     @torch.no_grad()
     def load_tuned(self, weights: Weights) -> None:
@@ -65,6 +80,14 @@ class Policy(nn.Module):
             raise ValueError(f"the weights don't match the model's in {len(odd)} names, such as {odd[0]}")
         for name, parameter in own.items():
             parameter.copy_(weights[name])
+
+    def _add_head(self) -> None:
+        config, vlim = self.config, self.vlim
+        if config.head == "ssvg":
+            self.ssvg = SsvgHead(config.ssvg, vlim.width, config.head_steps)
+        else:
+            widths = vlim.width, vlim.patch_width
+            self.contour = ContourHead(config.contour, *widths, len(vlim.routed_blocks), config.head_steps)
 
 
 def is_lora(name: str) -> bool:

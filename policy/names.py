@@ -8,6 +8,7 @@ from pathlib import Path
 from contour_rl.data.errors import UserError
 from contour_rl.data.s3 import SCHEME, S3Path, place
 from contour_rl.policy.config import TINY, UNTRAINED
+from contour_rl.policy.stand_ins import stand_in
 
 HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 CONFIG = ["config.json"]
@@ -17,14 +18,14 @@ EVERYTHING = ["*.json", "merges.txt", "*.safetensors"]
 
 def absolute(model: str) -> str:
     """The name that means the same from any directory."""
-    if model in (TINY, UNTRAINED):
+    if model in (TINY, UNTRAINED) or stand_in(model):
         return model
     return "+".join(str(_path(part).resolve()) if _path(part).is_dir() else part for part in _parts(model))
 
 
 def locate(model: str, *, weights: bool = True) -> list[Path]:
     """The model's folder, or its tower's and its language model's. Without `weights`, only configs are fetched."""
-    if model == UNTRAINED:
+    if model == UNTRAINED or stand_in(model):
         return []
     if model == TINY:
         return [Path(__file__).with_name(TINY)]

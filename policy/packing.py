@@ -1,4 +1,4 @@
-"""Packing the tree photo -> expressions -> answers into one row of tokens a photo.
+"""Packing the tree opening -> photos -> expressions -> answers into one list of tokens. A row is a photo's subtree.
 
 Each shared prefix stands once. Tokens are in depth-first order, so a token's descendants follow it without a gap,
 and token i may attend to token j exactly when j <= i <= last[j].
@@ -6,14 +6,15 @@ and token i may attend to token j exactly when j <= i <= last[j].
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from contour_rl.data.answers import BOX_LENGTH, REFUSAL, Answer, box_count
 from contour_rl.policy.prompt import Prompter
+from contour_rl.policy.seating import Seating
 from contour_rl.policy.views import View
 
 
@@ -56,20 +57,28 @@ class Tree:
 
 @dataclass(frozen=True)
 class Packed:
-    """Places count through the flattened [rows, length] tokens."""
+    """Places count through the prompt's opening and then the rows."""
 
     queries: Sequence[Query]
     views: list[View]
     """One a row."""
     ids: Tensor
     positions: Tensor
-    visible: Tensor
-    """[rows, length, length]: whether a token may attend to another."""
+    seating: Seating
+    last: np.ndarray
+    """The place of each token's last descendant."""
+    starts: list[int]
+    """Of each row, and then the end."""
     rows: list[int]
     """The row of each query."""
     expression_places: list[list[int]]
     answer_places: list[list[list[int]]]
     """By query and answer, up to the last `</box>`: what follows it predicts no decision."""
+
+    def prompt(self, query: int) -> np.ndarray:
+        """The places that lead to a query's answers, their opening `<box>` last."""
+        tip = self.answer_places[query][0][0]
+        return np.flatnonzero(self.last[: tip + 1] >= tip)
 
 
 def pack(queries: Sequence[Query], prompter: Prompter, device: torch.device) -> Packed:
@@ -85,18 +94,20 @@ def pack(queries: Sequence[Query], prompter: Prompter, device: torch.device) -> 
             branches.append(branch)
             rows.append(row)
         views.append(query.view)
-        trees.append(Tree.grow(prompter.root(len(query.view.features)), in_row))
+        trees.append(Tree.grow(prompter.photo(len(query.view.features)), in_row))
 
-    length = max(len(tree.ids) for tree in trees)
+    starts = list(accumulate((len(tree.ids) for tree in trees), initial=len(prompter.opening)))
     expression_places, answer_places = [], []
     for row, branch, own in zip(rows, branches, sequences, strict=True):
         paths = [trees[row].paths[sequence] for sequence in own]
-        expression_places.append([row * length + paths[0][index] for index in branch.expression])
-        answer_places.append([[row * length + node for node in path[len(branch.ids) :]] for path in paths])
+        expression_places.append([starts[row] + paths[0][index] for index in branch.expression])
+        answer_places.append([[starts[row] + node for node in path[len(branch.ids) :]] for path in paths])
 
-    table = pad_sequence([torch.tensor([t.ids, t.depth, t.last]).T for t in trees], batch_first=True).to(device)
-    ids, positions, last = table.unbind(dim=-1)
-    token = torch.arange(length, device=device)
-    last = last.maximum(token)  # Padding sees itself alone.
-    visible = (token <= token[:, None]) & (token[:, None] <= last[:, None])
-    return Packed(queries, views, ids, positions, visible, rows, expression_places, answer_places)
+    opening = prompter.opening, range(starts[0]), [starts[-1] - 1] * starts[0]
+    shifted = (
+        (t.ids, np.add(t.depth, starts[0]), np.add(t.last, start)) for t, start in zip(trees, starts, strict=False)
+    )
+    table = np.concatenate([opening, *shifted], axis=1)
+    (ids, positions), last = torch.from_numpy(table[:2]).to(device), table[2]
+    seating = Seating.of_trees(last, device)
+    return Packed(queries, views, ids, positions, seating, last, starts, rows, expression_places, answer_places)

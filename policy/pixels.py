@@ -1,6 +1,7 @@
 """Pixel features: a U-Net over the canvas at stride 2, with the visual grid added at its coarsest level."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
 from contour_rl.policy.readout import Readout
-from contour_rl.policy.views import normalise
+from contour_rl.policy.views import MERGE, View, normalise
+
+PIXELS_AT_ONCE = 1 << 21
+"""Of canvases in one batch. It bounds memory."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,57 @@ class PixelNorm(nn.LayerNorm):
     """LayerNorm over the channels of each pixel."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return super().forward(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        with torch.autocast(maps.device.type, enabled=False):  # On a GPU it would make the largest tensors fp32.
+            weight, bias = self.weight.to(maps.dtype), self.bias.to(maps.dtype)
+            return F.layer_norm(maps.permute(0, 2, 3, 1), self.normalized_shape, weight, bias).permute(0, 3, 1, 2)
 
 
 def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1), PixelNorm(outputs), nn.GELU())
 
 
+def _resized(maps: Tensor, like: Tensor) -> Tensor:
+    with torch.autocast(maps.device.type, enabled=False):
+        return F.interpolate(maps, like.shape[-2:], mode="bilinear")
+
+
+def by_shape(network: Callable[[list[int]], Tensor], views: Sequence[View]) -> list[Tensor]:
+    """A batch of one for each view. `network` is given the numbers of views of equal shape, to compute together."""
+    batches = defaultdict(list)
+    results: dict[int, Tensor] = {}
+    for number, view in enumerate(views):
+        batches[view.canvas.shape, view.grid].append(number)
+    for (shape, _), alike in batches.items():
+        size = max(1, PIXELS_AT_ONCE // shape[:2].numel())
+        for numbers in (alike[start : start + size] for start in range(0, len(alike), size)):
+            results.update(zip(numbers, network(numbers).split(1), strict=True))
+    return [results[number] for number in range(len(views))]
+
+
+def _canvases(views: Sequence[View]) -> Tensor:
+    return normalise(torch.stack([view.canvas for view in views])).permute(0, 3, 1, 2)
+
+
+class ShapeFeatures(nn.Module):
+    """Convolutions over the canvas that give a vector for each image token."""
+
+    def __init__(self, channels: Sequence[int], width: int) -> None:
+        super().__init__()
+        halvings = (_block(*pair, stride=2) for pair in pairwise((3, *channels)))
+        self.layers = nn.Sequential(*halvings, *(_block(channels[-1], channels[-1]) for _ in range(2)))
+        self.project = nn.Linear(MERGE**2 * channels[-1], width)
+
+    def forward(self, views: Sequence[View]) -> list[Tensor]:
+        def tokens(photos: list[int]) -> Tensor:
+            maps = self.layers(_canvases([views[photo] for photo in photos]))
+            maps = F.interpolate(maps, [MERGE * side for side in views[photos[0]].grid], mode="bilinear")
+            return self.project(F.pixel_unshuffle(maps, MERGE).flatten(2).mT)
+
+        return [own[0] for own in by_shape(tokens, views)]
+
+
 class PixelFeatures(nn.Module):
-    def __init__(self, config: ContourConfig, language_width: int) -> None:
+    def __init__(self, config: ContourConfig, language_width: int, patch_width: int) -> None:
         super().__init__()
         width = config.channels
         sizes = pairwise((3, *config.stem, width))
@@ -48,31 +94,32 @@ class PixelFeatures(nn.Module):
             for level in range(config.levels)
         )
         self.grid = nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width))
+        self.patches = (
+            nn.Sequential(nn.LayerNorm(patch_width), nn.Linear(patch_width, width)) if config.tower_patches else None
+        )
         self.up = nn.ModuleList(nn.Sequential(_block(width, width), _block(width, width)) for _ in range(config.levels))
         self.residual = nn.ModuleList(_block(width, width) for _ in range(2))
         self.norm = PixelNorm(width)
 
     def forward(self, readout: Readout) -> PixelMaps:
-        """Photos of equal shape go through together."""
-        batches = defaultdict(list)
-        for photo, (canvas, grid) in enumerate(zip(readout.canvases, readout.grids, strict=True)):
-            batches[canvas.shape, grid.shape].append(photo)
-        maps: dict[int, Tensor] = {}
-        for photos in batches.values():
-            canvases = torch.stack([readout.canvases[photo] for photo in photos])
+        def u_net(photos: list[int]) -> Tensor:
             grids = torch.stack([readout.grids[photo] for photo in photos])
-            maps.update(zip(photos, self._u_net(canvases, grids).float().split(1), strict=True))
-        return PixelMaps([maps[photo] for photo in sorted(maps)], readout.instances_per_photo)
+            return self._u_net([readout.views[photo] for photo in photos], grids).float()
 
-    def _u_net(self, canvases: Tensor, grids: Tensor) -> Tensor:
-        maps = self.stem(normalise(canvases).permute(0, 3, 1, 2))
+        return PixelMaps(by_shape(u_net, readout.views), readout.instances_per_photo)
+
+    def _u_net(self, views: Sequence[View], grids: Tensor) -> Tensor:
+        maps = self.stem(_canvases(views))
         skips = []
         for level in self.down:
             maps = level(maps)
             skips.append(maps)
         maps = self.grid(grids).permute(0, 3, 1, 2)
+        if self.patches is not None:
+            patches = self.patches(torch.stack([view.patches for view in views]).float()).permute(0, 3, 1, 2)
+            skips[-2:] = (skip + _resized(patches, skip) for skip in skips[-2:])
         for level, skip in zip(self.up, reversed(skips), strict=True):
-            maps = level(skip + F.interpolate(maps, skip.shape[-2:], mode="bilinear"))
+            maps = level(skip + _resized(maps, skip))
         for block in self.residual:
             maps = maps + block(maps)
         return self.norm(maps)

@@ -9,10 +9,10 @@ from transformers import Qwen2Tokenizer
 from contour_rl.data.answers import SCALE
 from contour_rl.data.errors import UserError
 from contour_rl.policy.config import ModelConfig
+from contour_rl.policy.layers import waves
 from contour_rl.policy.model import Policy
 from contour_rl.policy.prompt import ANSWER_TOKENS, read_tokenizer
 from contour_rl.policy.tensors import WEIGHTS, Slots, Stored, prefixed, slots_of
-from contour_rl.policy.untrained import waves
 
 ADDED_TOKENS = (
     *("<IMG_CONTEXT>", "<img>", "</img>", "<box>", "</box>", "<quad>", "</quad>", "<ref>", "</ref>"),

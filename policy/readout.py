@@ -9,14 +9,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from contour_rl.data.answers import BOX_LENGTH, box_count, to_boxes
+from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Reading, Vlim
+
+RINGS_AT_ONCE = 384
+"""A query is never split, so there may be that many more."""
 
 
 @dataclass(frozen=True)
 class Readout:
     """An instance is one box of one answer. Instances are in the order of the queries, and so of the photos."""
 
-    canvases: list[Tensor]
+    views: list[View]
     """Of each photo that has an instance."""
     grids: list[Tensor]
     """Those photos' visual grids, [rows, columns, width]."""
@@ -36,7 +40,18 @@ class Readout:
     """[instances, most boxes]: the instances of the same answer, the instance itself among them, then -1."""
 
 
-def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | None = None) -> Readout:
+def turns(reading: Reading) -> list[np.ndarray]:
+    """Masks that cut the queries into runs with a bounded number of instances, for memory."""
+    turn = box_counts(reading).cumsum() // RINGS_AT_ONCE
+    return [turn == number for number in np.unique(turn)]
+
+
+def box_counts(reading: Reading) -> np.ndarray:
+    return np.array([sum(map(box_count, query.answers)) for query in reading.packed.queries])
+
+
+@torch.no_grad()
+def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | np.ndarray | None = None) -> Readout:
     """The instances of the `wanted` queries, or of all. There must be at least one."""
     packed, device = reading.packed, vlim.device
     places: list[int] = []
@@ -53,15 +68,17 @@ def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | None = None)
             boxes.append(to_boxes(answer))
     rows, counts = np.unique(np.take(packed.rows, query_of), return_counts=True)
     views = [packed.views[row] for row in rows]
-    images = reading.blocks[vlim.grid_block].view(*packed.ids.shape, -1)[:, vlim.prompter.image_start :]
     words = _padded([torch.tensor(own) for own in packed.expression_places]).to(device)
     return Readout(
-        canvases=[view.canvas for view in views],
-        grids=[images[r, : len(v.features)].unflatten(0, v.grid).float() for r, v in zip(rows, views, strict=True)],
+        views=views,
+        grids=[
+            reading.image_states(vlim.grid_block, row).unflatten(0, packed.views[row].grid).detach().float()
+            for row in rows
+        ],
         instances_per_photo=counts.tolist(),
         expression_states=torch.stack([reading.blocks[block][words] for block in vlim.routed_blocks], dim=1).float(),
         expression_mask=words >= 0,
-        features=reading.final.detach()[places].float().unflatten(0, (-1, BOX_LENGTH)).mean(dim=1),
+        features=reading.final[places].float().unflatten(0, (-1, BOX_LENGTH)).mean(dim=1),
         boxes=torch.tensor(np.concatenate(boxes), dtype=torch.float32, device=device),
         photo_sizes=torch.tensor(np.repeat([view.size for view in views], counts, axis=0), device=device).float(),
         query_of=torch.tensor(query_of, device=device),

@@ -13,10 +13,9 @@ from PIL import Image
 from contour_rl.data.images import photos_in, read_photo
 from contour_rl.data.sample import clean_expression
 from contour_rl.data.segmentation import AT_LIMIT, Segmentation
-from contour_rl.policy.checkpoint import load_policy
-from contour_rl.policy.device import compute_dtype, default_device
-from contour_rl.policy.inference import ground, outline
-from contour_rl.policy.manifest import require_contour_head
+from contour_rl.policy.checkpoint import load_for_inference
+from contour_rl.policy.inference import answer
+from contour_rl.policy.manifest import require_head
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 
@@ -35,9 +34,8 @@ class Segmenter:
     @classmethod
     def from_pretrained(cls, checkpoint: Name, device: str | torch.device | None = None) -> "Segmenter":
         """`checkpoint` is a folder, a hub name or `tiny`. By default it runs on a GPU, in bf16, if there is one."""
-        require_contour_head(os.fspath(checkpoint))
-        place = default_device() if device is None else torch.device(device)
-        return cls(load_policy(os.fspath(checkpoint), place, compute_dtype("auto", place)))
+        require_head(os.fspath(checkpoint))
+        return cls(load_for_inference(os.fspath(checkpoint), device))
 
     @overload
     def predict(self, image: Picture, expression: str) -> Segmentation: ...  # type: ignore[overload-overlap]
@@ -50,11 +48,11 @@ class Segmenter:
         """`image` is a file, a Pillow image or an RGB array. A list of expressions shares one pass over it."""
         texts = list(map(clean_expression, [expression] if isinstance(expression, str) else expression))
         with self.policy.autocast():
-            (view,) = self.policy.vlim.view({"photo": read_photo(image)}).values()
+            (view,) = self.policy.vlim.view({"photo": lambda: read_photo(image)}).values()
         results = []
         for start in range(0, len(texts), EXPRESSIONS_PER_PASS):
-            queries = ground(self.policy, [Query(view, text) for text in texts[start : start + EXPRESSIONS_PER_PASS]])
-            for query, prediction in zip(queries, outline(self.policy, queries), strict=True):
+            queries = [Query(view, text) for text in texts[start : start + EXPRESSIONS_PER_PASS]]
+            for query, prediction in zip(queries, answer(self.policy, queries), strict=True):
                 results.append(Segmentation.of(query.expression, view.size, prediction))
                 if results[-1].at_limit:
                     warnings.warn(f"{query.expression!r}: {AT_LIMIT}", stacklevel=3)

@@ -8,11 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Dinov2Config, Dinov2Model, Kimi_K25VisionConfig, Kimi_K25VisionModel
+from transformers import AttentionInterface, Dinov2Config, Dinov2Model, Kimi_K25VisionConfig, Kimi_K25VisionModel
 
 from contour_rl.data.errors import UserError
+from contour_rl.policy.layers import attend
 from contour_rl.policy.tensors import Slots, slots_of
 from contour_rl.policy.views import normalise
+
+AttentionInterface.register("contour_rl", lambda _, *parts, **__: (attend(*parts).transpose(1, 2).contiguous(), None))
 
 
 class MoonVit(nn.Module):
@@ -70,7 +73,7 @@ class Dino(nn.Module):
     def __init__(self, published: dict[str, Any], dtype: torch.dtype) -> None:
         super().__init__()
         config = Dinov2Config.from_dict(dict(published))
-        self.model = Dinov2Model._from_config(config, dtype=dtype, attn_implementation="sdpa")
+        self.model = Dinov2Model._from_config(config, dtype=dtype, attn_implementation="contour_rl")
         self.patch: int = config.patch_size
         self.merge = 2
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from contour_rl.policy.config import ContourConfig
 
+MERGE = 2
+"""Patches along the side of an image token."""
 MAX_GRID_SIDE = 510
 """MoonViT's rotary table ends here, in patches."""
 
@@ -27,6 +29,11 @@ class View:
     """The tower's output, [tokens, merged width]."""
     canvas: Tensor
     """The input of the pixel features, uint8 [height, width, 3]."""
+
+    @property
+    def patches(self) -> Tensor:
+        """The features as they were before each square of them became a token, [rows, columns, tower's width]."""
+        return self.features.detach().view(*self.grid, MERGE, MERGE, -1).transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
     def to(self, device: torch.device | str) -> "View":
         return replace(self, features=self.features.to(device), canvas=self.canvas.to(device))

@@ -1,6 +1,7 @@
 """The vision-language interaction module: a vision tower, a projector and a causal language model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -10,33 +11,41 @@ import torch.nn.functional as F
 from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, Cache
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from contour_rl.data.answers import ALLOWED, decisions
+from contour_rl.data.answers import allowed, decisions
 from contour_rl.data.sample import Photo
+from contour_rl.data.stopwatch import lap
 from contour_rl.policy import views
+from contour_rl.policy.blocks import Pass, rms_norm, run_block
 from contour_rl.policy.config import ModelConfig
 from contour_rl.policy.layers import take
 from contour_rl.policy.packing import Packed, Query, pack
 from contour_rl.policy.prompt import Prompter
+from contour_rl.policy.seating import Seating
 from contour_rl.policy.towers import build_tower
 from contour_rl.policy.views import View
 
 ROUTED_BLOCKS = 9
+DECODING_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One teacher-forced pass."""
+    """What the language model makes of some queries and their answers."""
 
     packed: Packed
     final: Tensor
     """[places, width], after the last norm."""
     blocks: dict[int, Tensor]
-    """Detached outputs of the blocks that the contour head reads, each [places, width]."""
+    """Outputs of the blocks that a head reads, each [places, width]."""
     log_probs: Tensor
     """Of every decision, by query, answer and position."""
+
+    def image_states(self, block: int, row: int) -> Tensor:
+        """[image tokens, width]"""
+        return self.blocks[block].narrow(0, self.packed.starts[row], len(self.packed.views[row].features))
 
 
 class Vlim(nn.Module):
@@ -56,16 +65,17 @@ class Vlim(nn.Module):
         self.embedding_shifts = nn.ParameterList()
         self.width: int = text.hidden_size
         self.patcher = views.Patcher(self.tower.patch, self.tower.merge, config.max_patches)
-        merged = self.tower.model.config.hidden_size * self.tower.merge**2
+        self.patch_width: int = self.tower.model.config.hidden_size
+        merged = self.patch_width * self.tower.merge**2
         self.projector = nn.Sequential(
             nn.LayerNorm(merged), nn.Linear(merged, self.width), nn.GELU(), nn.Linear(self.width, self.width)
         )
         depth = text.num_hidden_layers
-        count = min(ROUTED_BLOCKS, depth)
+        count = min(ROUTED_BLOCKS, depth) if config.contour.routing else 1
         self.grid_block = depth // 2
         self.routed_blocks = [(index + 1) * depth // count - 1 for index in range(count)]
         self.register_buffer("answer_ids", torch.tensor(self.prompter.answer_ids), persistent=False)
-        self.register_buffer("allowed", torch.tensor(ALLOWED), persistent=False)
+        self.register_buffer("allowed", torch.tensor(allowed(config.forced_boxes)), persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -82,22 +92,27 @@ class Vlim(nn.Module):
 
     def look(self, photos: Sequence[Photo]) -> list[View]:
         """A view for each photo. One that is listed again is not computed again."""
-        made = self.view({key: photo.decode() for key, photo in {photo.id: photo for photo in photos}.items()})
+        made = self.view({photo.id: photo.decode for photo in photos})
         return [made[photo.id] for photo in photos]
 
-    def view(self, images: Mapping[str, Image.Image]) -> dict[str, View]:
-        features = self.tower([self.patcher.fit(image).to(self.device) for image in images.values()])
-        canvases = (views.canvas(image, self.config.contour).to(self.device) for image in images.values())
+    def view(self, sources: Mapping[str, Callable[[], Image.Image]]) -> dict[str, View]:
+        def prepare(source: Callable[[], Image.Image]) -> tuple[tuple[int, int], Tensor, Tensor]:
+            image = source()
+            return image.size, self.patcher.fit(image), views.canvas(image, self.config.contour)
+
+        with ThreadPoolExecutor(min(DECODING_THREADS, torch.get_num_threads())) as pool:
+            sizes, pictures, canvases = zip(*pool.map(prepare, sources.values()), strict=True)
+        lap("photos")
+        features = self.tower([picture.to(self.device) for picture in pictures])
+        lap("tower")
         return {
-            key: View(key, image.size, self.patcher.grid(*image.size), tokens, canvas)
-            for (key, image), tokens, canvas in zip(images.items(), features, canvases, strict=True)
+            key: View(key, size, self.patcher.grid(*size), tokens, canvas.to(self.device))
+            for key, size, tokens, canvas in zip(sources, sizes, features, canvases, strict=True)
         }
 
     def forward(self, queries: Sequence[Query], temperature: float = 1.0) -> Reading:
         packed = pack(queries, self.prompter, self.device)
-        keep = {self.grid_block, *self.routed_blocks}
-        final, blocks = self.transform(self.embed(packed), packed.positions, packed.visible, keep=keep)
-        final = final.flatten(0, 1)
+        final, blocks = self.transform(self.embed(packed), packed.positions, packed.seating)
         choices = [
             (places[position - 1], position, answer[position])
             for query, by_answer in zip(queries, packed.answer_places, strict=True)
@@ -109,7 +124,7 @@ class Vlim(nn.Module):
         return Reading(packed, final, blocks, log_probs[:, 0])
 
     def embed(self, packed: Packed) -> Tensor:
-        """Input embeddings, [rows, length, width], with the projected photos in place."""
+        """Input embeddings, [places, width], with the projected photos in place."""
         words = self.words(packed.ids)
         photos = self.projector(torch.cat([view.features for view in packed.views]).float())
         return words.index_put((packed.ids == self.prompter.image_id,), photos.to(words.dtype))
@@ -118,18 +133,18 @@ class Vlim(nn.Module):
         return self._rows(0, ids).to(self.language.dtype)
 
     def transform(
-        self, states: Tensor, positions: Tensor, visible: Tensor, cache: Cache | None = None, keep: Collection[int] = ()
+        self, states: Tensor, positions: Tensor, seating: Seating, cache: dict[int, Tensor] | None = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Run the language model's blocks. Gives the normed final states, and the outputs of the blocks in `keep`."""
-        model = self.language.model
-        mask = states.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None]
-        rotary = model.rotary_emb(states, positions)
-        kept = {}
+        """Run the language model's blocks. Gives the normed final states, and the outputs that a head reads."""
+        model, kept = self.language.model, {}
+        shared = Pass(model, states, positions, seating)
         for index, block in enumerate(model.layers):
-            states = block(states, attention_mask=mask, position_embeddings=rotary, past_key_values=cache)
-            if index in keep:
-                kept[index] = states.detach().flatten(0, 1)
-        return model.norm(states), kept
+            states, memory = run_block(block, states, shared, cache.get(index) if cache else None)
+            if cache is not None:
+                cache[index] = memory
+            if index == self.grid_block or index in self.routed_blocks:
+                kept[index] = states
+        return rms_norm(model.norm, states), kept
 
     def next_log_probs(self, states: Tensor, positions: Tensor | int, temperature: float) -> Tensor:
         """The tempered distribution over the symbols that the grammar allows at each position of an answer, in fp32."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from contour_rl.reward.code import Code
 
-BUILT_IN = ("dect", "hungarian", "dect_no_dustbin", "union_iou", "box_iou", "boundary_iou", "count")
+BUILT_IN = ("dect", "hungarian", "dect_no_dustbin", "union_iou", "box_iou", "boundary_iou", "count", "vscv")
+VSCV, NO_VERIFIER = Code("", "vscv"), "the term vscv needs a run whose scoring.verifier is a model with the SSVG head"
 TERM = re.compile(
     rf"""\s* (?P<signs>[-+\s]*) (?:(?P<weight>[\d.]+(?:[eE][-+]?\d+)?) \s* \* \s*)?
     (?P<code>(?:{"|".join(BUILT_IN)})(?=\s*(?:\+|-\s|-[\d.]+\s*\*|$)) | [^:*]+:\w+) \s* (?=[-+]|$)""",

@@ -1,7 +1,9 @@
 """The reward service: it asks each term about each rollout, and solves all of a chunk's transports in one batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from contour_rl.reward.child import Child, Verdicts
 from contour_rl.reward.code import Code
 from contour_rl.reward.config import ScoringConfig
 from contour_rl.reward.gains import instance_gains, vertex_gains
-from contour_rl.reward.spec import Reward
+from contour_rl.reward.spec import NO_VERIFIER, VSCV, Reward
 from contour_rl.reward.transport import Transport
 from contour_rl.reward.verdicts import Verdict, ask
 from contour_rl.reward.view import RolloutView, views_of
@@ -62,9 +64,11 @@ class RewardWorker:
         return [group.contours.sampled] if self.estimator == "shared" else [group.contours.calm, group.contours.sampled]
 
     def _by_vertex(self, term: Code) -> bool:
-        return self.estimator == "vertex" and not term.where and builtin.FUNCTIONS[term.name] is builtin.mask_iou
+        return self.estimator == "vertex" and not term.where and builtin.FUNCTIONS.get(term.name) is builtin.mask_iou
 
     def _ask(self, group: Group, views: list[list[RolloutView]], reward: Reward) -> Verdicts | Failure:
+        if VSCV in reward.terms and not self.config.verifier:
+            return Failure("vscv", NO_VERIFIER, in_set_up=True)
         theirs: Verdicts | Failure = []
         if users := [term for term in reward.terms if term.where]:
             child = self._children.setdefault(reward, Child(users, self.config.timeout_seconds))
@@ -74,9 +78,18 @@ class RewardWorker:
         return [
             theirs.pop(0)
             if term.where
-            else [[ask(builtin.FUNCTIONS[term.name], v) for v in own] for own in views[: 2 - self._by_vertex(term)]]
+            else [[ask(self._function(term), v) for v in own] for own in views[: 2 - self._by_vertex(term)]]
             for term in reward.terms
         ]
+
+    def _function(self, term: Code) -> Callable[[RolloutView], Any]:
+        return self._verifier if term == VSCV else builtin.FUNCTIONS[term.name]
+
+    @cached_property
+    def _verifier(self) -> Callable[[RolloutView], Any]:
+        from contour_rl.reward.verifier import Vscv  # Nothing else here needs torch.
+
+        return Vscv(str(self.config.verifier), None if self.config.use_gpu else "cpu")
 
     def _solve(self, term: Code, verdicts: Sequence[Verdict]) -> Iterator[Transport]:
         """For those that are pairwise qualities."""

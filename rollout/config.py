@@ -13,7 +13,7 @@ class RolloutConfig(Settings):
     workers: PositiveInt | None = None
     """Rollout workers. By default it [follows](clusters.md#placement) from the GPUs."""
     groups_per_chunk: PositiveInt | None = None
-    """The groups that travel as one batch. The default is 8, or fewer so that each worker and rank has a chunk."""
+    """The groups that travel as one batch. The default is 16, or fewer so that each worker and rank has a chunk."""
     max_staleness: int | None = Field(default=None, ge=0, le=8)
     """Versions of the weights by which rollouts may lag. The default is 1 on GPUs of their own, and otherwise 0."""
     rollouts_per_group: int = Field(default=8, ge=2)

@@ -8,14 +8,14 @@ import numpy as np
 
 from contour_rl.data.answers import MAX_LENGTH
 from contour_rl.policy import decoder
-from contour_rl.policy.decoder import Decoded
+from contour_rl.policy.decoder import Generation
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.rollout.config import RolloutConfig
 
 
 class Engine(Protocol):
-    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> list[list[Decoded]]:
+    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> Generation:
         """A group of answers for each query, drawn under the grammar at the set temperature."""
 
     def refresh(self) -> None:
@@ -28,7 +28,7 @@ class TorchEngine:
     def __init__(self, policy: Policy, config: RolloutConfig) -> None:
         self.policy, self.config = policy, config
 
-    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> list[list[Decoded]]:
+    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> Generation:
         shape = (self.config.rollouts_per_group, MAX_LENGTH)
         uniforms = np.stack([np.random.default_rng(seed).random(shape) for seed in seeds])
         return decoder.sample(self.policy.vlim, queries, uniforms, self.config.temperature)

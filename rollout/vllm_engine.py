@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from contour_rl.data.answers import LARK_GRAMMAR, MAX_LENGTH, decisions
+from contour_rl.data.answers import MAX_LENGTH, decisions, lark_grammar
 from contour_rl.policy.checkpoint import save_adapter
-from contour_rl.policy.decoder import Decoded
+from contour_rl.policy.decoder import Decoded, Generation
 from contour_rl.policy.device import join_process_group
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query, pack
@@ -51,7 +52,7 @@ class VllmEngine:
             self._llm.reset_prefix_cache()
             shutil.rmtree(old.lora_path)
 
-    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> list[list[Decoded]]:
+    def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> Generation:
         from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
         settings = [
@@ -62,24 +63,22 @@ class VllmEngine:
                 max_tokens=MAX_LENGTH,
                 logprobs=0,
                 detokenize=False,
-                structured_outputs=StructuredOutputsParams(grammar=LARK_GRAMMAR),
+                structured_outputs=StructuredOutputsParams(grammar=lark_grammar(self.policy.config.forced_boxes)),
             )
             for seed in seeds
         ]
         prompts = self._prompts(queries)
         with torch.autocast(self.policy.device.type, enabled=False):  # vLLM picks its own precisions.
             results = self._llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
-        return [[_decoded(output) for output in result.outputs] for result in results]
+        groups = [[_decoded(output) for output in result.outputs] for result in results]
+        return Generation(groups, partial(self.policy.vlim, temperature=self.config.temperature))
 
     def _prompts(self, queries: Sequence[Query]) -> list[dict[str, torch.Tensor]]:
         """A prompt is all that its answer's opening `<box>` may attend to, but itself."""
         vlim = self.policy.vlim
         packed = pack(queries, vlim.prompter, vlim.device)
-        embeddings, visible = vlim.embed(packed).cpu(), packed.visible.flatten(0, 1).cpu()
-        return [
-            {"prompt_embeds": embeddings[row, visible[places[0][0]]][:-1]}
-            for row, places in zip(packed.rows, packed.answer_places, strict=True)
-        ]
+        embeddings = vlim.embed(packed).cpu()
+        return [{"prompt_embeds": embeddings[packed.prompt(index)[:-1]]} for index in range(len(queries))]
 
 
 def _decoded(output: Any) -> Decoded:

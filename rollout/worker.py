@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from contour_rl.data.answers import REFUSAL, box_count, decisions
+from contour_rl.data.answers import REFUSAL, decisions
 from contour_rl.data.records import Chunk, Contours, Group, Rollout
 from contour_rl.data.seeds import stream
+from contour_rl.data.stopwatch import lap
 from contour_rl.policy.decoder import Decoded
 from contour_rl.policy.inspection import Inspectable
 from contour_rl.policy.model import Policy, Weights
 from contour_rl.policy.packing import Query
-from contour_rl.policy.readout import read_out
+from contour_rl.policy.readout import box_counts, read_out, turns
 from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Reading
 from contour_rl.rollout.config import RolloutConfig
@@ -42,12 +44,15 @@ class RolloutWorker(Inspectable):
             queries = [Query(view, sample.expression) for view, sample in zip(views, samples, strict=True)]
             drawn = self.engine.sample(queries, [int(rng.integers(2**62)) for rng in rngs])
             kept = [
-                group if sample.targets else _with_refusal(group) for group, sample in zip(drawn, samples, strict=True)
+                group if sample.targets else _with_refusal(group)
+                for group, sample in zip(drawn.groups, samples, strict=True)
             ]
             answers = [[REFUSAL if one is None else one.answer for one in group] for group in kept]
             queries = [replace(query, answers=own) for query, own in zip(queries, answers, strict=True)]
-            reading = vlim(queries, self.config.temperature)
-            contours = self._evolve(reading, rngs)
+            reading = drawn.read(queries)
+            lap("sampling")
+            contours = [own for wanted in turns(reading) for own in self._evolve(reading, wanted, rngs)]
+            lap("contours")
         lengths = [len(decisions(answer)) for own in answers for answer in own]
         log_probs = iter(np.split(reading.log_probs.cpu().numpy(), np.cumsum(lengths)))
         groups = [
@@ -58,16 +63,16 @@ class RolloutWorker(Inspectable):
         shipped = {view.photo_id: replace(view, features=view.features.clone()).to("cpu") for view in views}
         return groups, [shipped[view.photo_id] for view in views]
 
-    def _evolve(self, reading: Reading, rngs: Sequence[np.random.Generator]) -> list[Contours]:
+    def _evolve(self, reading: Reading, wanted: np.ndarray, rngs: Sequence[np.random.Generator]) -> list[Contours]:
         head, sizes = self.policy.contour, self.policy.config.contour
-        counts = [sum(map(box_count, query.answers)) for query in reading.packed.queries]
+        counts, rngs = box_counts(reading)[wanted], list(compress(rngs, wanted))
         shape = (sizes.cycles, sizes.max_vertices, sizes.chunk, 2)
         if not any(counts):
             return [Contours.empty(sizes.cycles, sizes.max_vertices, sizes.chunk, sizes.layers)] * len(counts)
         draws = [rng.standard_normal((count, *shape), np.float32) for rng, count in zip(rngs, counts, strict=True)]
         noise = self.config.action_noise * torch.from_numpy(np.concatenate(draws)).to(self.policy.device)
 
-        scene = head.observe(read_out(self.policy.vlim, reading))
+        scene = head.observe(read_out(self.policy.vlim, reading, wanted))
         longest = len(scene.rings.index)
         calm = head.evolve(scene)
         sampled = head.evolve(scene, noise=noise[:, :, :longest], calm=calm)

@@ -35,11 +35,11 @@ def load_config(kind: type[Config], source: str, overrides: Sequence[str] = ()) 
     else:
         raise UserError(f"{source} is neither a YAML file nor a preset; the presets are: {', '.join(presets)}")
     changes = dict(map(_parse_override, overrides))
-    given = _for_stage(given, kind, (given | changes).get("stage")) | changes
+    given = _for_stage(given, kind, given | changes) | changes
     if (preset := given.pop("preset", None)) is not None:
         if preset not in presets:
             raise UserError(f"preset: there is no {preset!r}; the presets are: {', '.join(presets)}")
-        base = _for_stage(dict(flatten(read_yaml(PRESETS / f"{preset}.yaml"))), kind, given.get("stage"))
+        base = _for_stage(dict(flatten(read_yaml(PRESETS / f"{preset}.yaml"))), kind, given)
         given = _for_model(base, given.get("model")) | given
     try:
         config = kind.model_validate(_nest(given, kind))
@@ -48,10 +48,13 @@ def load_config(kind: type[Config], source: str, overrides: Sequence[str] = ()) 
     return _with_absolute_paths(config)
 
 
-def _for_stage(values: Mapping[str, Any], kind: type[RunConfig], stage: object) -> dict[str, Any]:
-    """A file may have a section for each stage, as the presets do."""
-    own = "train." if kind is TrainRun else "stage1." if str(stage) == "1" else "stage2."
-    common = {key: value for key, value in values.items() if not key.startswith(("stage1.", "stage2.", "train."))}
+def _for_stage(values: Mapping[str, Any], kind: type[RunConfig], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A file may have a section for each stage and for the SSVG head, as the presets do."""
+    own = "stage1." if str(given.get("stage")) == "1" else "stage2."
+    own = "train." if kind is TrainRun else "ssvg." if given.get("head") == "ssvg" else own
+    common = {
+        key: value for key, value in values.items() if not key.startswith(("stage1.", "stage2.", "ssvg.", "train."))
+    }
     return common | {key.removeprefix(own): value for key, value in values.items() if key.startswith(own)}
 
 
@@ -156,4 +159,7 @@ def absolute(location: Place) -> Place:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the run's own config.yaml means the same from any directory."""
     data = config.data and absolute(config.data)
-    return config.model_copy(update={"out": absolute(config.out), "data": data, "model": names.absolute(config.model)})
+    changes: dict[str, object] = {"out": absolute(config.out), "data": data, "model": names.absolute(config.model)}
+    if isinstance(config, TrainRun) and (verifier := config.scoring.verifier):
+        changes["scoring"] = config.scoring.model_copy(update={"verifier": names.absolute(verifier)})
+    return config.model_copy(update=changes)

@@ -20,7 +20,7 @@ from contour_rl.evaluation.report import Report
 from contour_rl.monitor.pictures import worst_sheet
 from contour_rl.monitor.terminal import print_line, say, track
 from contour_rl.policy import names
-from contour_rl.policy.manifest import require_contour_head
+from contour_rl.policy.manifest import require_head
 from contour_rl.scripts.outputs import file_name, new_folder, shown
 from contour_rl.scripts.tables import print_metrics, print_splits
 
@@ -39,7 +39,7 @@ def evaluate(
 ) -> None:
     from contour_rl.cluster import evaluation
 
-    require_contour_head(checkpoint, dataset)
+    require_head(checkpoint, dataset, contours_for="--true-boxes" * true_boxes)
     data = Dataset(dataset)
     splits, numbers = _select(data, split)
     _require_usable(out)

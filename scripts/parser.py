@@ -67,7 +67,13 @@ def _parser() -> argparse.ArgumentParser:
     for command in (sft, train):
         command.add_argument("config", metavar="CONFIG", help="a YAML file, or a preset: tiny, small or paper")
         command.add_argument("--check", action="store_true", help="only test the placement, with two real steps")
-    for command in (demo, sft, train):
+    bench = add(commands, "bench", "bench:bench", "time stage III on random weights, beside one rollout at a time")
+    bench.add_argument("--size", choices=["tiny", "small", "paper"], default="tiny", help="default: %(default)s")
+    bench.add_argument("--boxes", type=int, choices=range(1, 17), default=2, metavar="N", help="an answer (default: 2)")
+    bench.add_argument(
+        "--side", type=partial(_count, least=32), default=640, metavar="PX", help="of a photo (default: 640)"
+    )
+    for command in (demo, sft, train, bench):
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as steps=100")
 
     submit = add(commands, "submit", "submit:submit", "run train, sft or eval as a Ray job")
@@ -89,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("run", type=place, metavar="RUN", help="a run folder")
     for command in (trial, swap):
         command.add_argument("spec", metavar="SPEC", help="such as dect, reward.py:function or 'dect + 0.1 * count'")
+    trial.add_argument("--verifier", metavar="CHECKPOINT", help="an SSVG model, for vscv (default: the run's)")
     trial.add_argument(
         "--groups", type=partial(_count, least=1), default=128, metavar="N", help="the newest N (default: 128)"
     )
@@ -116,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="DIR",
             help="default: a new folder in runs/, or none with --json",
         )
-    for command in (evaluate, score, predict, trial, status):
+    for command in (evaluate, score, predict, trial, status, bench):
         command.add_argument(
             "--json", action="store_true", dest="as_json", help="print one JSON object and nothing else"
         )

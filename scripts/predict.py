@@ -13,9 +13,9 @@ from contour_rl.data.images import open_picture, photos_in, read_photo
 from contour_rl.data.sample import clean_expression
 from contour_rl.data.segmentation import AT_LIMIT, Segmentation
 from contour_rl.monitor.overlays import instance_map, overlay
-from contour_rl.monitor.pictures import steps_strip
+from contour_rl.monitor.pictures import evidence_strip, steps_strip
 from contour_rl.monitor.terminal import print_line, say, track
-from contour_rl.policy.manifest import require_contour_head
+from contour_rl.policy.manifest import require_head
 from contour_rl.scripts.outputs import file_name, new_folder, shown
 
 
@@ -25,7 +25,7 @@ def predict(checkpoint: str, image: Path, expressions: Sequence[str], out: Path 
     if not image.is_dir():
         with open_picture(image):  # A wrong name is refused before the model is loaded.
             pass
-    require_contour_head(checkpoint)
+    require_head(checkpoint)
     from contour_rl.policy import Segmenter
 
     segmenter = Segmenter.from_pretrained(checkpoint)
@@ -48,7 +48,7 @@ def predict(checkpoint: str, image: Path, expressions: Sequence[str], out: Path 
             if as_json:
                 records.append(record)
             else:
-                print_line(f"{path}: {found.expression}: {_count(found)}")
+                print_line(f"{path}: {found.expression}: {_count(found)}{_evidence(found)}")
     if len(failures) < len(paths):
         if as_json:
             print(json.dumps({"predictions": records}))
@@ -62,6 +62,13 @@ def _count(found: Segmentation) -> str:
     return {0: "no target", 1: "1 object"}.get(len(found), f"{len(found)} objects")
 
 
+def _evidence(found: Segmentation) -> str:
+    if found.evidence is None:
+        return ""
+    words = ", ".join(f"{part} {text!r}" for part, text in found.evidence.parse.items() if text)
+    return ("" if found.confidence is None else f", confidence {found.confidence:.2f}") + f" ({words})"
+
+
 def _write(folder: Path, name: str, photo: Image.Image, found: Segmentation, record: dict[str, object]) -> None:
     """A folder for each kind of file, so that a video's frames stay in sequence."""
 
@@ -73,4 +80,7 @@ def _write(folder: Path, name: str, photo: Image.Image, found: Segmentation, rec
     numbers = instance_map(found)
     numbers.save(path("masks", ".png"), compress_level=1)
     overlay(photo, found, numbers).save(path("overlays", ".jpg"), quality=90)
-    steps_strip(photo, found).save(path("steps", ".jpg"), quality=90)
+    if found.evidence:
+        evidence_strip(photo, found, found.evidence).save(path("maps", ".jpg"), quality=90)
+    else:
+        steps_strip(photo, found).save(path("steps", ".jpg"), quality=90)

@@ -1,7 +1,6 @@
 """The commands reward try and reward set."""
 
 import json
-import os
 import time
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +15,8 @@ from contour_rl.cluster.rewards import Requests
 from contour_rl.data.errors import UserError
 from contour_rl.data.s3 import Place
 from contour_rl.monitor.terminal import print_line, print_table, say
+from contour_rl.policy.manifest import require_verifier
+from contour_rl.reward.config import keep_torch_from_pot
 from contour_rl.reward.spec import Reward
 from contour_rl.scripts.outputs import new_folder, shown
 
@@ -39,9 +40,12 @@ def set_(run: Place, spec: str) -> None:
     print_line(answer[1])
 
 
-def try_(run: Place, spec: str, groups: int, out: Path | None, as_json: bool) -> None:
+def try_(run: Place, spec: str, groups: int, verifier: str | None, out: Path | None, as_json: bool) -> None:
     config, reward = _config_of(run), _captured(spec)
-    os.environ.setdefault("POT_BACKEND_DISABLE_PYTORCH", "1")
+    if verifier:
+        require_verifier(verifier)
+    scoring = config.scoring.model_copy(update={"verifier": verifier or config.scoring.verifier})
+    keep_torch_from_pot()
     from contour_rl.cluster.rehearsal import Rehearsal
     from contour_rl.data.store import Dataset
     from contour_rl.monitor.rollouts import read_newest
@@ -52,7 +56,7 @@ def try_(run: Place, spec: str, groups: int, out: Path | None, as_json: bool) ->
     dataset = Dataset(config.data or run / "data")
     if config.data and dataset.digest != FORMAT.read(run)["sources"]["data"]:
         raise UserError(f"{config.data} no longer holds the data of {run}")
-    with closing(RewardWorker(config.scoring, config.grpo.estimator)) as worker:
+    with closing(RewardWorker(scoring, config.grpo.estimator)) as worker:
         rehearsal = Rehearsal(worker, reward, logged, dataset)
         found = rehearsal.figures()
     if rehearsal.failures:

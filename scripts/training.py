@@ -48,6 +48,9 @@ def sft(config: str, overrides: Sequence[str], check: bool) -> None:
         _check(run, loops.sft)
         return
     _report(run.out, loops.sft(run))
+    if run.head == "ssvg":
+        print(f"Next: contour-rl predict {shown(run.out / 'final')} PHOTO EXPRESSION")
+        return
     command = "sft {} stage=2" if run.stage == 1 else "train {}"
     data = f" data={shown(run.data)}" if run.data else ""
     data += f" eval_split={shlex.quote(run.eval_split)}" if run.eval_split else ""
@@ -74,4 +77,4 @@ def _report(out: Place, summary: dict[str, Any]) -> None:
         print("Nothing with masks was held out, so nothing was measured. Name a split with eval_split.")
     print(f"Model: {shown(out / 'final')}")
     if (out / "contours.png").is_file():
-        print(f"Contours evolving: {shown(out / 'contours.png')}")
+        print(f"Examples: {shown(out / 'contours.png')}")

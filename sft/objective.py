@@ -1,6 +1,6 @@
 """Stage I is cross-entropy on the answer. Stage II adds the contour, distance and router losses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,9 +12,11 @@ from contour_rl.data.answers import Answer
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import Sample
 from contour_rl.data.seeds import stream
+from contour_rl.data.stopwatch import lap
 from contour_rl.data.tally import Tally
 from contour_rl.policy.device import sum_over_ranks
 from contour_rl.policy.inference import answer_order, true_answers
+from contour_rl.policy.layers import dropout
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import Readout, read_out
@@ -42,28 +44,42 @@ class Lesson:
     dropout_seed: int
 
 
-class Supervised:
-    """Cross-entropy is a mean over the step's decisions, and the other terms over its instances."""
+def weighted(terms: Mapping[str, Tensor], weights: Mapping[str, float], tally: Tally) -> Tensor:
+    """The weighted sum of all values of all terms. Each term's mean is logged."""
+    sums = torch.stack([values.sum() for values in terms.values()])
+    for (name, values), total in zip(terms.items(), sums.tolist(), strict=True):
+        tally.add(f"loss/{name}", total, len(values))
+    return sums @ sums.new_tensor([weights[name] for name in terms])
+
+
+class Tuning:
+    """What trains in a supervised stage, and when."""
 
     def __init__(self, policy: Policy, config: SftConfig, stage: int, seed: int) -> None:
         self.policy, self.config, self.stage, self.seed = policy, config, stage, seed
-        self._earlier_steps = policy.contour.supervised_steps
-        self._decisions = self._instances = 0
+        self._earlier_steps = policy.head.supervised_steps
+        self._trains_head = stage == 2 or policy.config.head == "ssvg"
         if config.tune == "adapter":
             policy.add_adapter(seed)
-            if policy.config.new_tokens:
+            if policy.config.new_tokens and policy.config.head == "contour":
                 policy.vlim.free_last_rows(policy.config.new_tokens)
 
     def branches(self) -> dict[str, list[nn.Parameter]]:
         branches = self.policy.branches(whole=self.config.tune == "all")
-        return branches if self.stage == 2 else {"vlim": branches["vlim"]}
+        if not self._trains_head:
+            return {"vlim": branches["vlim"]}
+        return branches if self.config.vlim_steps else {"head": branches["head"]}
 
     def frozen(self, step: int) -> set[str]:
-        return {"vlim"} if self.stage == 2 and step > self.config.vlim_steps else set()
+        return {"vlim"} if self._trains_head and step > self.config.vlim_steps else set()
 
     def reach(self, step: int) -> None:
-        if self.stage == 2:
-            self.policy.contour.supervised_steps = self._earlier_steps + step
+        if self._trains_head:
+            self.policy.head.supervised_steps = self._earlier_steps + step
+
+
+class Supervised(Tuning):
+    """Cross-entropy is a mean over the step's decisions, and the other terms over its instances."""
 
     def prepare(self, step: int, batch: Sequence[Chunk], tally: Tally) -> list[Lesson]:
         self._trains_vlim = not self.frozen(step)
@@ -77,7 +93,7 @@ class Supervised:
         self._instances = sum_over_ranks(sum(len(lesson.sample.targets) for lesson in lessons), device)
         return lessons
 
-    def loss(self, lessons: Sequence[Lesson], tally: Tally) -> Tensor:
+    def losses(self, lessons: Sequence[Lesson], tally: Tally) -> Iterator[Tensor]:
         vlim = self.policy.vlim
         with self.policy.autocast(), torch.set_grad_enabled(self._trains_vlim):
             views = vlim.look([lesson.sample.photo for lesson in lessons])
@@ -86,25 +102,24 @@ class Supervised:
             )
         entropy = -reading.log_probs.sum()
         tally.add("loss/cross_entropy", entropy.item(), len(reading.log_probs))
-        loss = entropy / self._decisions
+        yield entropy / self._decisions
+        lap("tokens")
         if self.stage == 2 and any(lesson.sample.targets for lesson in lessons):
-            for name, values in self._contour_terms(lessons, read_out(vlim, reading)).items():
-                tally.add(f"loss/{name}", values.sum().item(), len(values))
-                loss = loss + WEIGHTS[name] * values.sum() / self._instances
-        return loss
+            yield weighted(self._contour_terms(lessons, read_out(vlim, reading)), WEIGHTS, tally) / self._instances
+            lap("contours")
 
     def _contour_terms(self, lessons: Sequence[Lesson], readout: Readout) -> dict[str, Tensor]:
         head = self.policy.contour
         boxes = torch.from_numpy(np.concatenate([lesson.start_boxes for lesson in lessons])).to(readout.boxes)
         torch.manual_seed(lessons[0].dropout_seed)
-        with self.policy.autocast(), head.dropout(self.config.dropout):
+        with self.policy.autocast(), dropout(head, self.config.dropout):
             scene = head.observe(replace(readout, boxes=boxes))
             evolution = head.evolve(scene)
             cells = scene.rings.to_photo(grid_points(DISTANCE_GRID, REGION_EXTENT, boxes.device)[None])
             distance = head.distance(scene.pixels.sample(cells))[..., 0].float()
         rings, path, chunk = scene.rings, evolution.path, head.config.chunk
         truths = [lesson.sample.masks[index] for lesson in lessons for index in answer_order(lesson.sample)]
-        targets = make_targets(truths, rings, self.config.region_grid)
+        targets = make_targets(truths, rings, self.config.region_grid, self.config.rings)
         routing = torch.cat([routing.probabilities for routing in evolution.routings], dim=1)
         return {
             "trajectory": losses.trajectory(rings, path, targets.ring, chunk),

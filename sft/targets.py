@@ -35,7 +35,7 @@ def jitter(boxes: np.ndarray, progress: float, rng: np.random.Generator) -> np.n
     return (boxes + rng.uniform(-reach, reach, boxes.shape) * sizes).clip(0, 1)
 
 
-def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int) -> Targets:
+def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int, parts: str = "bridged") -> Targets:
     region_cells, distance_cells = (grid_points(side, REGION_EXTENT).numpy() for side in (region_grid, DISTANCE_GRID))
     centres, sizes, goals = (tensor.cpu().numpy().copy() for tensor in (rings.centre, rings.size, rings.ellipse()))
     regions, distances = [], []
@@ -43,7 +43,10 @@ def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int) -> Targe
         dense = masks.decode(truth)
         centre, size = centre * dense.shape[::-1], size * dense.shape[::-1]
         loops = outlines.trace(dense)
-        goal[:count] = (outlines.align(outlines.bridge(loops), centre + size * goal[:count]) - centre) / size
+        ring = (
+            outlines.bridge(loops) if parts == "bridged" else max(loops, key=lambda one: abs(outlines.signed_area(one)))
+        )
+        goal[:count] = (outlines.align(ring, centre + size * goal[:count]) - centre) / size
         regions.append(masks.covers(dense, centre + size * region_cells))
         gaps = cdist(distance_cells, (np.concatenate(loops) - centre) / size).min(axis=1).clip(max=DISTANCE_LIMIT)
         distances.append(np.where(masks.covers(dense, centre + size * distance_cells), gaps, -gaps))

@@ -51,7 +51,8 @@ def allowed(prefix):
 def language_pass(vlim, sample, answer, temperature):
     """Stock transformers on one causal row. Gives each decision's position and log-prob, and the read-outs."""
     (view,) = vlim.look([sample.photo])
-    root, branch = vlim.prompter.root(len(view.features)), vlim.prompter.branch(sample.expression)
+    root = vlim.prompter.opening + vlim.prompter.photo(len(view.features))
+    branch = vlim.prompter.branch(sample.expression)
     ids = torch.tensor([*root, *branch.ids, *(vlim.prompter.answer_ids[symbol] for symbol in answer)])
     image = ids == vlim.prompter.image_id
     embeddings = vlim.language.get_input_embeddings()(ids).clone()
@@ -83,7 +84,7 @@ def language_pass(vlim, sample, answer, temperature):
     words = [len(root) + index for index in branch.expression]
     final = result.hidden_states[-1][0].detach()
     return log_probs, Readout(
-        canvases=[view.canvas],
+        views=[view],
         grids=[outputs[len(outputs) // 2][image].view(*view.grid, -1)],
         instances_per_photo=[len(boxes)],
         expression_states=torch.stack([outputs[block][words] for block in vlim.routed_blocks])[None],

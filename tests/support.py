@@ -14,17 +14,20 @@ import pytest
 import torch
 from PIL import Image
 
+from contour_rl.cluster.config import SftRun
 from contour_rl.data import masks
 from contour_rl.data.generate import scene_samples
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import Photo, Sample, Target
 from contour_rl.policy.checkpoint import load_policy
+from contour_rl.policy.manifest import settle
 from contour_rl.reward.config import ScoringConfig
 from contour_rl.reward.worker import RewardWorker
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.rollout.engines import start_engine
 from contour_rl.rollout.worker import RolloutWorker
 from contour_rl.scripts.cli import main
+from contour_rl.scripts.configs import load_config
 
 COMMAND = [sys.executable, "-m", "contour_rl.scripts.cli"]
 
@@ -36,6 +39,11 @@ def _vllm_runs():
 
 needs_vllm = pytest.mark.skipif(
     not _vllm_runs(), reason="needs the vllm extra, and CPU kernels from .ci/build-vllm-cpu"
+)
+
+
+needs_spacy = pytest.mark.skipif(
+    not find_spec("en_core_web_sm"), reason="needs: python -m spacy download en_core_web_sm"
 )
 
 
@@ -63,6 +71,12 @@ def tiny(dtype=torch.float32):
     return load_policy("tiny", torch.device("cpu"), dtype)
 
 
+def tiny_ssvg():
+    """The tiny VLIM under an untrained SSVG head."""
+    sizes = load_config(SftRun, "tiny", ["head=ssvg"]).architecture
+    return load_policy("tiny", torch.device("cpu"), sizes=settle("tiny", sizes), head="ssvg")
+
+
 def shaken(weights, part="", scale=0.02, seed=0):
     """A copy of `weights` with noise on those whose name holds `part`."""
     generator = torch.Generator().manual_seed(seed)
@@ -81,6 +95,10 @@ def scored(worker, samples, estimator="vertex", step=1):
     """A batch as the learner is given it."""
     groups, views = worker.roll_out(Chunk(step, 0, samples))
     return [(groups, views, RewardWorker(ScoringConfig(), estimator).score(groups))]
+
+
+def loss_of(objective, items, tally):
+    return sum(objective.losses(items, tally))
 
 
 def as_batch(samples):

@@ -19,7 +19,7 @@ def test_boxes_survive_a_round_trip_and_only_real_choices_are_decisions(count):
     options = [plain.allowed(answer[:position]) for position in range(len(answer))]
     assert answers.decisions(answer).tolist() == [position for position, own in enumerate(options) if len(own) > 1]
     for position in range(len(answer) if count else 2):
-        assert np.flatnonzero(answers.ALLOWED[position]).tolist() == sorted(options[position])
+        assert np.flatnonzero(answers.allowed()[position]).tolist() == sorted(options[position])
 
 
 def test_swapped_corners_are_sorted_and_no_side_is_empty():
@@ -53,7 +53,9 @@ def test_even_the_extreme_draws_of_an_untrained_model_follow_the_grammar():
     uniforms = np.random.default_rng(0).random((2, 6, answers.MAX_LENGTH))
     uniforms[:, 0], uniforms[:, 1] = 0, 1 - 2**-53
     drawn = [
-        one.answer for own in decoder.sample(vlim, queries_of(vlim, mixed_samples()[:2]), uniforms, 1) for one in own
+        one.answer
+        for own in decoder.sample(vlim, queries_of(vlim, mixed_samples()[:2]), uniforms, 1).groups
+        for one in own
     ]
     assert REFUSAL in drawn
     assert max(map(len, drawn)) == answers.MAX_LENGTH
@@ -64,7 +66,7 @@ def test_the_decoder_draws_from_the_distribution_that_it_reports():
     vlim, count = tiny().vlim, 600
     sample = next(sample for sample in mixed_samples() if sample.targets)
     uniforms = np.random.default_rng(0).random((1, count, answers.MAX_LENGTH))
-    (drawn,) = decoder.sample(vlim, queries_of(vlim, [sample]), uniforms, 0.7)
+    (drawn,) = decoder.sample(vlim, queries_of(vlim, [sample]), uniforms, 0.7).groups
     firsts = [one.answer[1] for one in drawn]
     for symbol in set(firsts):
         expected = count * np.exp(drawn[firsts.index(symbol)].log_probs[0])

@@ -36,7 +36,7 @@ def test_plain_transformers_and_peft_load_the_language_model_and_its_adapter(tmp
     save_policy(policy, tmp_path / "model")
     assert {path.suffix for path in (tmp_path / "model").iterdir()} == {".json", ".safetensors"}
     reading = policy.vlim([Query(policy.vlim.look([mixed_samples()[0].photo])[0], "the red one")])
-    embeddings, ours = policy.vlim.embed(reading.packed), policy.vlim.language.lm_head(reading.final)
+    embeddings, ours = policy.vlim.embed(reading.packed)[None], policy.vlim.language.lm_head(reading.final)
 
     base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "model"))
     base.load_state_dict(load_file(tmp_path / "model/model.safetensors"), strict=False)

@@ -51,7 +51,7 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes_on_one_rank(cluster, 
                 f"{OTHER}.",
             }
         assert f"at step {len(rows(out))}. The same command resumes it." in job.said
-    assert rows(out)[1]["grad_norm/contour"] == pytest.approx(rows(unbroken)[1]["grad_norm/contour"], rel=0.02)
+    assert rows(out)[1]["grad_norm/head"] == pytest.approx(rows(unbroken)[1]["grad_norm/head"], rel=0.02)
     assert rows(out)[1]["reward_terms/f"] == 7
     run(*short_run, f"out={out}", reward, "cluster.address=none", cwd=tmp_path)
     assert batches(out) == batches(unbroken)

@@ -16,7 +16,7 @@ def test_overrides_beat_the_file_which_beats_its_preset(tmp_path):
     (tmp_path / "my run.yaml").write_bytes(text.encode())
     config = load_config(TrainRun, str(tmp_path / "my run.yaml"), ["seed=4", "cluster.address=none"])
     assert (config.steps, config.seed, config.learner.vlim_rate, config.eval_split) == (10, 4, 1e-5, "2024")
-    assert config.learner.contour_rate == load_config(TrainRun, "tiny").learner.contour_rate
+    assert config.learner.head_rate == load_config(TrainRun, "tiny").learner.head_rate
     assert config.cluster.address == "none"
 
 
@@ -45,7 +45,7 @@ def test_a_config_as_editors_save_it_means_the_same(tmp_path, saved):
 def test_the_paper_preset_takes_the_papers_values_and_says_where_each_is_from():
     second, third = (load_config(kind, "paper", ["data=d"]) for kind in (SftRun, TrainRun))
     assert (second.architecture.contour.step_bound, third.scoring.epsilon) == (0.05, 0.05)
-    assert (third.grpo.estimator, third.grpo.reference, third.rollout.engine) == ("shared", "no_lora", "vllm")
+    assert (third.grpo.estimator, third.grpo.reference, third.rollout.engine) == ("shared", "no_lora", "auto")
     values = re.findall(r"^ +(?!out|model|data)\w+: [^#\s].*", (PRESETS / "paper.yaml").read_text(), re.MULTILINE)
     assert len(values) > 30
     assert [line for line in values if not re.search(r"# \[(paper|release|ours)]", line)] == []

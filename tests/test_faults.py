@@ -200,6 +200,18 @@ def test_check_tries_the_placement_and_leaves_nothing(short_run, tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_rank_that_does_the_rollouts_too_is_replaced_with_them(short_run, unbroken, tmp_path):
+    """This is the plan on one GPU."""
+    with Running(*short_run, f"out={tmp_path}", "cluster.share_gpus=true") as job:
+        job.until_step(tmp_path, 6)
+        job.signal("Learner rank 0", signal.SIGKILL)
+        assert job.status() == 0
+        assert "doing the rollouts too" in job.said
+        assert "Rollout worker" not in job.said
+    assert_same_run(tmp_path, unbroken)
+
+
 def test_the_scratch_folder_of_a_killed_run_is_swept_and_that_of_a_live_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     code = "import os; from contour_rl.data.scratch import Scratch; s = Scratch('dead'); os._exit(0)"

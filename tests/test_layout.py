@@ -41,7 +41,7 @@ def test_a_config_error_does_not_wait_for_torch():
     assert not modules & {"torch", "ray", "ot", "pyarrow"}
 
 
-def test_a_run_without_ray_imports_neither_ray_nor_vllm(scenes, tmp_path):
+def test_a_run_without_ray_imports_none_of_ray_vllm_and_spacy(scenes, tmp_path):
     status, modules = loaded_by("train", "tiny", f"data={scenes}", f"out={tmp_path}", "steps=1", "cluster.address=none")
     assert status == 0
-    assert modules & {"deepspeed", "ot", "ray", "vllm"} == {"deepspeed", "ot"}
+    assert modules & {"deepspeed", "ot", "ray", "spacy", "vllm"} == {"deepspeed", "ot"}

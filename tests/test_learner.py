@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import as_batch, mixed_samples, rollout_worker, scored, tiny
+from support import as_batch, loss_of, mixed_samples, needs_spacy, rollout_worker, scored, tiny, tiny_ssvg
 
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import photo_runs
@@ -18,17 +18,21 @@ from contour_rl.learner.grpo import Grpo
 from contour_rl.learner.worker import Learner
 from contour_rl.sft.config import SftConfig
 from contour_rl.sft.objective import Supervised
+from contour_rl.sft.ssvg import Ssvg
 
 MAX_NORM = 0.05
 CASES = ["stage 1", "stage 2", "stage 3", "one photo has a signal", "one rank has no contours", "no signal"]
+CASES += [] if needs_spacy.args[0] else ["ssvg"]
 
 
 def config_of(budget=1, **settings):
-    settings = {"vlim_rate": 1e-4, "contour_rate": 3e-4, "warmup_steps": 0, "max_grad_norm": MAX_NORM} | settings
+    settings = {"vlim_rate": 1e-4, "head_rate": 3e-4, "warmup_steps": 0, "max_grad_norm": MAX_NORM} | settings
     return LearnerConfig(tokens_per_micro_batch=budget, **settings)
 
 
 def objective_of(case):
+    if case == "ssvg":
+        return Ssvg(tiny_ssvg(), SftConfig(dropout=0), 2, 0)
     if case in ("stage 1", "stage 2"):
         stage = int(case[-1])
         return Supervised(tiny(), SftConfig(tune=("all", "adapter")[stage - 1], dropout=0, region_grid=16), stage, 0)
@@ -38,7 +42,7 @@ def objective_of(case):
 def batch_of(case):
     """A chunk for each photo."""
     samples = mixed_samples()
-    if case in ("stage 1", "stage 2"):
+    if case in ("stage 1", "stage 2", "ssvg"):
         return [Chunk(1, run[0], [samples[slot] for slot in run]) for run in photo_runs(samples)]
     if case == "one rank has no contours":
         samples = [samples[0], replace(samples[2], targets=())]
@@ -64,7 +68,7 @@ def assert_matches_plain_pytorch(case, figures, state):
     for parameter in objective.policy.parameters():
         parameter.requires_grad_().grad = torch.zeros_like(parameter)
     if items := objective.prepare(1, batch_of(case), Tally()):
-        objective.loss(items, Tally()).backward()
+        loss_of(objective, items, Tally()).backward()
     assert bool(items) == (case != "no signal")
     for branch, parameters in objective.branches().items():
         norm = torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM)
@@ -163,14 +167,18 @@ def test_a_gradient_that_is_not_finite_on_one_rank_changes_nothing_on_any(two_ra
 
 
 def test_the_rates_warm_up_and_then_follow_a_cosine():
-    config = LearnerConfig(contour_rate=1, warmup_steps=10, final_rate_share=0.2)
-    assert [config.rates(step, 110)["contour"] for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.6, 0.2])
+    config = LearnerConfig(head_rate=1, warmup_steps=10, final_rate_share=0.2)
+    assert [config.rates(step, 110)["head"] for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.6, 0.2])
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_micro_batches_hold_every_row_once_within_the_budget(seed):
+def test_micro_batches_hold_every_item_once_within_the_budget_and_split_only_rows_that_exceed_it(seed):
     rng = np.random.default_rng(seed)
-    lengths = rng.integers(10, 700, rng.integers(0, 30)).tolist()
-    batches = micro_batches(lengths, 600)
-    assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
-    assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= 600 for batch in batches)
+    rows = [(rng.integers(10, 500), rng.integers(5, 200, rng.integers(1, 6))) for _ in range(rng.integers(1, 30))]
+    row_of = np.repeat(range(len(rows)), [len(items) for _, items in rows])
+    tokens, batches = np.concatenate([items for _, items in rows]), micro_batches(rows, 600)
+    assert sorted(item for batch in batches for item in batch) == list(range(len(tokens)))
+    for batch in batches:
+        assert len(batch) == 1 or tokens[batch].sum() + sum(rows[row][0] for row in set(row_of[batch])) <= 600
+    for row, (photo, items) in enumerate(rows):
+        assert (sum(row in row_of[batch] for batch in batches) == 1) == (photo + sum(items) <= 600 or len(items) == 1)

@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from support import mixed_samples, rollout_worker, scored, shaken, tiny
+from support import loss_of, mixed_samples, rollout_worker, scored, shaken, tiny
 
 from contour_rl.data.tally import Tally
 from contour_rl.learner.config import GrpoConfig
@@ -60,7 +60,7 @@ def test_loss_and_gradients_match_one_rollout_at_a_time(estimator, reference):
         anchor.load_tuned({name: weight * ("lora_B" not in name) for name, weight in policy.tuned().items()})
 
     tally = Tally()
-    packed = grpo.loss(grpo.prepare(1, [(groups, views, scores)], tally), tally)
+    packed = loss_of(grpo, grpo.prepare(1, [(groups, views, scores)], tally), tally)
     expected = plain.loss(policy, anchor, groups, estimator)
 
     means = tally.means()
@@ -73,8 +73,8 @@ def test_gradients_are_the_same_alone_and_packed():
     policy = tiny()
     grpo = objective(policy)
     items = grpo.prepare(1, scored(rollout_worker(), mixed_samples()), Tally())
-    alone = sum(grpo.loss([item], Tally()) for item in items)
-    assert_same_gradients(gradients(policy, grpo.loss(items, Tally())), gradients(policy, alone))
+    alone = sum(loss_of(grpo, [item], Tally()) for item in items)
+    assert_same_gradients(gradients(policy, loss_of(grpo, items, Tally())), gradients(policy, alone))
 
 
 def test_the_contour_branch_sends_no_gradient_into_the_language_model():
@@ -82,7 +82,7 @@ def test_the_contour_branch_sends_no_gradient_into_the_language_model():
     grpo = objective(policy)
     ((groups, views, scores),) = scored(rollout_worker(), mixed_samples())
     flat = [replace(score, rewards=0 * score.rewards) for score in scores]
-    found = gradients(policy, grpo.loss(grpo.prepare(1, [(groups, views, flat)], Tally()), Tally()))
+    found = gradients(policy, loss_of(grpo, grpo.prepare(1, [(groups, views, flat)], Tally()), Tally()))
     assert {name.split(".")[0] for name, gradient in found.items() if gradient.any()} == {"contour"}
 
 
@@ -92,7 +92,9 @@ def test_in_bf16_the_base_is_halved_what_trains_is_not_and_the_ratios_stay_near_
     assert policy.vlim.tower.model.dtype == policy.vlim.language.get_input_embeddings().weight.dtype == torch.bfloat16
     grpo, tally = objective(policy), Tally()
     batch = scored(rollout_worker(policy=tiny(torch.bfloat16)), mixed_samples())
-    found = gradients(policy, grpo.loss(grpo.prepare(1, batch, tally), tally))
+    found = gradients(policy, loss_of(grpo, grpo.prepare(1, batch, tally), tally))
     assert all(gradient.isfinite().all() for gradient in found.values())
     assert tally.means()["tokens/ratio"] == pytest.approx(1, abs=0.02)
     assert tally.means()["actions/ratio"] == pytest.approx(1, abs=0.02)
+    print(tally.means())
+    assert max(tally.means()[f"{name}/clip_rate"] for name in ("tokens", "actions")) < 0.05  # A mean of 1 hides spread.

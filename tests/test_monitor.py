@@ -40,7 +40,7 @@ def delayed(build, method, first):
 
 roles.rollout_worker = delayed(roles.rollout_worker, "roll_out", 3)
 roles.reward_worker = delayed(roles.reward_worker, "serve", 9)
-roles.learner = delayed(roles.learner, "update", 15)
+roles.learner = delayed(delayed(roles.learner, "roll_out", 3), "update", 15)
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -74,7 +74,7 @@ def test_the_figures_the_rollouts_and_tensorboard_tell_one_story(unbroken, capsy
     sampled = log[~log.injected]
     tokens = sampled.boxes.map(lambda boxes: 6 * len(boxes) + 1 if len(boxes) else 4).groupby(sampled.step).sum()
     for kind, counts in {"rollouts": [32] * 24, "groups": [8] * 24, "answer_tokens": tokens.tolist()}.items():
-        for who in ("throughput", "workers/rollout_0"):
+        for who in ("throughput", "workers/learner_0"):
             assert (figures[f"{who}/{kind}_per_s"] * figures["time/step_s"]).tolist() == pytest.approx(counts)
     assert figures["reward_terms/dect"].tolist() == pytest.approx(sampled.groupby("step").reward.mean().tolist())
     assert figures.filter(like="routing/").sum(axis=1).tolist() == pytest.approx([1] * 24)

@@ -6,9 +6,13 @@ import torch
 from PIL import Image
 from support import mixed_samples, photo_of, tiny
 
-from contour_rl.data.answers import REFUSAL
+from contour_rl.data.answers import MAX_LENGTH, REFUSAL
+from contour_rl.policy import decoder
 from contour_rl.policy.inference import predict, true_answers
+from contour_rl.policy.layers import attend
 from contour_rl.policy.packing import Query, Tree, pack
+from contour_rl.policy.readout import read_out
+from contour_rl.policy.seating import Seating
 from contour_rl.policy.views import Patcher
 
 
@@ -25,6 +29,44 @@ def test_in_a_tree_each_token_sees_exactly_its_own_prefix_and_no_prefix_stands_t
     assert len(tree.ids) == len(root) + len({own[: end + 1] for own in sequences for end in range(len(own))})
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_seated_at_tables_each_token_still_sees_exactly_its_ancestors(seed):
+    rng = np.random.default_rng(seed)
+    sequences = [tuple(rng.integers(0, 2, rng.integers(1, 90)).tolist()) for _ in range(rng.integers(1, 12))]
+    last = np.array(Tree.grow(range(rng.integers(1, 150)), sequences).last)
+    seating = Seating.of_trees(last, torch.device("cpu"))
+    keys, seats = seating.keys.view(len(seating.visible), -1), seating.visible.shape[1]
+    assert seating.visible.any(dim=-1).all()
+    for token, cell in enumerate(seating.cells.tolist()):
+        seen = keys[cell // seats][seating.visible.flatten(0, 1)[cell]]
+        assert seen.tolist() == [other for other in range(token + 1) if token <= last[other]]
+
+
+@torch.no_grad()
+def test_what_the_decoder_keeps_is_what_a_further_pass_would_read():
+    vlim, samples = tiny().vlim, mixed_samples()
+    queries = list(map(Query, vlim.look([s.photo for s in samples]), [s.expression for s in samples]))
+    found = decoder.sample(vlim, queries, np.random.default_rng(0).random((len(queries), 4, MAX_LENGTH)), 1.3)
+    queries = [
+        replace(q, answers=[REFUSAL, *(one.answer for one in own)])
+        for q, own in zip(queries, found.groups, strict=True)
+    ]
+    kept, again = found.read(queries), vlim(queries, 1.3)
+    torch.testing.assert_close(kept.log_probs, again.log_probs, atol=3e-4, rtol=1e-4)
+    kept, again = (vars(read_out(vlim, reading)) | {"views": None} for reading in (kept, again))
+    for read in (kept, again):
+        read["expression_states"] *= read["expression_mask"][:, None, :, None]
+    torch.testing.assert_close(kept, again, atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("masked", ["not", "boolean", "additive"])
+def test_attention_in_bf16_is_that_in_fp32(masked):
+    torch.manual_seed(0)
+    parts, visible = torch.randn(3, 2, 3, 9, 16), torch.ones(9, 9).tril().bool()
+    mask = {"not": None, "boolean": visible, "additive": torch.randn(9, 9).where(visible, -torch.inf)}[masked]
+    torch.testing.assert_close(attend(*parts.bfloat16(), mask).float(), attend(*parts, mask), atol=0.04, rtol=0)
+
+
 @torch.no_grad()
 def test_log_probs_are_the_same_alone_and_packed():
     vlim, samples = tiny().vlim, mixed_samples()
@@ -34,7 +76,7 @@ def test_log_probs_are_the_same_alone_and_packed():
     alone = [
         vlim([Query(*vlim.look([s.photo]), s.expression, [answer])]).log_probs for s in samples for answer in given
     ]
-    assert len(packed.packed.ids) == 4
+    assert len(packed.packed.views) == 4
     torch.testing.assert_close(packed.log_probs, torch.cat(alone), atol=3e-4, rtol=1e-4)
 
 
@@ -58,7 +100,7 @@ def test_control_tokens_in_an_expression_stay_text():
         (view,) = vlim.look([mixed_samples()[0].photo])
     ordinary, hostile = (pack([Query(view, words)], vlim.prompter, vlim.device).ids for words in ("a star", text))
     controls = vlim.prompter.tokenizer.get_added_tokens_decoder()
-    assert [i for i in hostile[0].tolist() if i in controls] == [i for i in ordinary[0].tolist() if i in controls]
+    assert [i for i in hostile.tolist() if i in controls] == [i for i in ordinary.tolist() if i in controls]
 
 
 @pytest.mark.parametrize(("size", "grid"), [((448, 448), (16, 16)), ((640, 480), (18, 23)), ((1024, 1024), (37, 37))])

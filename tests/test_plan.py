@@ -20,9 +20,9 @@ def plan(gpus, *overrides):
 @pytest.mark.parametrize(
     ("gpus", "overrides", "expected"),
     [
-        (0, "", (0, [0], [0], 0, 8)),
-        (1, "", (1, [0], [0], 0, 8)),
-        (2, "", (2, [0], [1], 1, 8)),
+        (0, "", (0, [0], [0], 0, 16)),
+        (1, "", (1, [0], [0], 0, 16)),
+        (2, "", (2, [0], [1], 1, 16)),
         (3, "", (3, [0, 1], [2], 1, 8)),
         (8, "", (8, [0, 1, 2, 3], [4, 5, 6, 7], 1, 4)),
         (8, "expressions_per_image=8", (4, [0, 1], [2, 3], 1, 8)),
@@ -31,12 +31,17 @@ def plan(gpus, *overrides):
         (4, "rollout.workers=3 rollout.max_staleness=0", (4, [0], [1, 2, 3], 0, 5)),
         (1, "rollout.workers=2", (1, [0], [0, 0], 0, 8)),
         (1, "learner.workers=2", (2, [0, 1], [0], 0, 8)),
-        (0, "rollout.max_staleness=2", (0, [0], [1], 2, 8)),
+        (0, "rollout.max_staleness=2", (0, [0], [1], 2, 16)),
     ],
 )
 def test_the_plan_follows_from_the_gpus(gpus, overrides, expected):
     made = plan(gpus, *overrides.split())
     assert (made.gpus, list(made.learners), list(made.rollouts), made.staleness, made.groups_per_chunk) == expected
+
+
+def test_the_weights_exist_once_wherever_both_sides_share_a_gpu_or_a_process():
+    cases = [(1,), (2, "cluster.share_gpus=true"), (0, "cluster.address=none"), (0,), (2,), (1, "rollout.workers=2")]
+    assert [plan(*case).ranks_roll_out for case in cases] == [True] * 3 + [False] * 3
 
 
 def test_every_rank_has_a_gpu_of_its_own_and_every_worker_a_chunk():

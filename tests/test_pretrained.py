@@ -29,6 +29,7 @@ from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.pretrained import ADDED_TOKENS, locate_anything_tokenizer
 from contour_rl.policy.prompt import Prompter
+from contour_rl.policy.seating import Seating
 from contour_rl.policy.tensors import prefixed, slots_of
 from contour_rl.policy.views import Patcher
 from contour_rl.scripts.configs import load_config
@@ -125,7 +126,7 @@ def test_the_whole_pass_gives_the_logits_of_stock_qwen2_on_the_published_prompt(
     expected = stock(inputs_embeds=embeddings[None]).logits[0]
 
     reading = located.vlim([Query(located.vlim.look([photo_of(noise(100, 60))])[0], "the cup", [ANSWER])])
-    assert reading.packed.ids[0].tolist() == ids.tolist()
+    assert reading.packed.ids.tolist() == ids.tolist()
     torch.testing.assert_close(located.vlim.language.lm_head(reading.final), expected, atol=1e-4, rtol=0)
     coordinates = expected[-11, tokenizer.convert_tokens_to_ids([f"<{value}>" for value in range(1001)])]
     assert reading.log_probs[1].item() == pytest.approx(coordinates.log_softmax(0)[200].item(), abs=1e-4)
@@ -209,9 +210,10 @@ def check_language(policy, language):
     ids = torch.tensor([[5, 80, 33, 200, 7]])
     expected = AutoModelForCausalLM.from_pretrained(language, dtype=torch.float32)(ids).logits
     known = policy.vlim.prompter.tokenizer.get_vocab_size() - policy.config.new_tokens
-    states, _ = policy.vlim.transform(policy.vlim.words(ids), torch.arange(5)[None], torch.ones(1, 5, 5).tril().bool())
+    row = Seating.of_trees(np.full(5, 4), policy.device)
+    states, _ = policy.vlim.transform(policy.vlim.words(ids[0]), torch.arange(5), row)
     torch.testing.assert_close(
-        policy.vlim.language.lm_head(states)[..., :known], expected[..., :known], atol=2e-4, rtol=0
+        policy.vlim.language.lm_head(states)[:, :known], expected[0, :, :known], atol=2e-4, rtol=0
     )
 
 
@@ -295,7 +297,7 @@ def test_the_real_tokenizer_gives_the_published_prompt(real_data):
     tokenizer = locate_anything_tokenizer(folder)
     prompter, stock = Prompter(tokenizer), Qwen2Tokenizer.from_pretrained(folder, fix_mistral_regex=False)
     opening = "151644 8948 198 2610 525 264 10950 17847 624 151645 198 151644 872 198 27 1805 220 16 29 151666"
-    assert prompter.root(3) == (*map(int, opening.split()), 151665, 151665, 151665, 151667)
+    assert (prompter.opening + prompter.photo(3)) == (*map(int, opening.split()), 151665, 151665, 151665, 151667)
     assert prompter.answer_ids == [*range(151677, 152678), 151668, 151669, 4064, 151645]
     assert tokenizer.get_vocab_size() == 152681
     assert list(map(tokenizer.token_to_id, ADDED_TOKENS[:1016])) == list(range(151665, 152681))

@@ -23,7 +23,7 @@ SETS = {
 }
 SHORTER = {
     "sft": "steps=2 expressions_per_step=2 architecture.contour.channels=16 architecture.contour.layers=1",
-    "train": "steps=2 groups_per_step=2 rollout.rollouts_per_group=2 rollout.vllm_cache_gb=0.1",
+    "train": "steps=2 groups_per_step=2 rollout.rollouts_per_group=2 rollout.engine=vllm rollout.vllm_cache_gb=0.1",
 }
 
 

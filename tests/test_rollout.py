@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from support import mixed_samples, needs_vllm, rollout_worker, scored, shaken, tiny
+from support import loss_of, mixed_samples, needs_vllm, rollout_worker, scored, shaken, tiny
 
 from contour_rl.data.answers import REFUSAL
 from contour_rl.data.errors import UserError
@@ -16,6 +16,7 @@ from contour_rl.data.tally import Tally
 from contour_rl.learner.agreement import check_agreement
 from contour_rl.learner.config import GrpoConfig
 from contour_rl.learner.grpo import Grpo
+from contour_rl.policy.checkpoint import load_policy
 from contour_rl.policy.model import is_base
 from contour_rl.rollout.engines import TorchEngine
 
@@ -46,7 +47,7 @@ def engine_log_probs(groups):
 
 def learner_figures(policy, batch, temperature=0.7):
     grpo, tally = Grpo(policy, GrpoConfig(clip=0.01), temperature, 0.05, seed=0), Tally()
-    grpo.loss(grpo.prepare(1, batch, tally), tally)
+    loss_of(grpo, grpo.prepare(1, batch, tally), tally)
     return tally.means()
 
 
@@ -128,6 +129,26 @@ def test_draws_depend_on_the_slot_and_not_on_how_the_work_is_cut(worker):
             np.testing.assert_allclose(
                 one.contours.sampled[index, :count], packed.contours.sampled[index, :count], atol=1e-4
             )
+
+
+def test_contours_are_the_same_when_memory_bounds_split_them(monkeypatch):
+    whole, _ = rollout_worker().roll_out(CHUNK)
+    monkeypatch.setattr("contour_rl.policy.readout.RINGS_AT_ONCE", 10)
+    monkeypatch.setattr("contour_rl.policy.pixels.PIXELS_AT_ONCE", 1)
+    for one, split in zip(whole, rollout_worker().roll_out(CHUNK)[0], strict=True):
+        real = np.arange(one.contours.calm.shape[1]) < one.contours.vertex_counts[:, None]
+        np.testing.assert_allclose(one.contours.sampled[real], split.contours.sampled[real], atol=1e-4)
+
+
+def test_forced_boxes_are_all_that_either_engine_gives(started, tmp_path):
+    engine = "torch" if isinstance(started.engine, TorchEngine) else "vllm"
+    policy = load_policy("random-tiny-3", torch.device("cpu"))
+    policy.add_adapter()
+    groups, _ = rollout_worker(engine, tmp_path, policy).roll_out(Chunk(1, 0, CHUNK.samples[:1]))
+    assert {len(answer) for answer in answers_of(groups)[0]} == {19}
+    np.testing.assert_allclose(
+        engine_log_probs(groups), np.concatenate([r.log_probs for r in groups[0].rollouts]), atol=1e-4
+    )
 
 
 def test_draws_are_distinct_between_slots_steps_and_rollouts(worker):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import as_batch, mixed_samples, tiny
+from support import as_batch, loss_of, mixed_samples, tiny
 
 from contour_rl.data import masks
 from contour_rl.data.tally import Tally
@@ -85,18 +85,20 @@ def test_jitter_grows_from_5_to_10_percent(progress, reach):
 def test_micro_batches_add_up_to_the_whole_loss_and_every_term_is_in_it():
     objective, tally = Supervised(tiny(), SftConfig(dropout=0, region_grid=16), stage=2, seed=0), Tally()
     lessons = objective.prepare(1, as_batch(mixed_samples()), tally)
-    whole = objective.loss(lessons, tally).item()
+    whole = loss_of(objective, lessons, tally).item()
     terms = {name.removeprefix("loss/"): value for name, value in tally.means().items()}
     assert whole == pytest.approx(terms["cross_entropy"] + sum(WEIGHTS[name] * terms[name] for name in WEIGHTS))
     # The router's entropy alone is taken within a micro-batch.
-    assert sum(objective.loss([one], Tally()).item() for one in lessons) == pytest.approx(whole, abs=2e-3)
+    assert sum(loss_of(objective, [one], Tally()).item() for one in lessons) == pytest.approx(whole, abs=2e-3)
 
 
 def test_each_target_is_paired_with_its_own_box_in_whatever_order_they_are_listed():
     objective = Supervised(tiny(), SftConfig(dropout=0, region_grid=16), stage=2, seed=0)
     sample = mixed_samples()[0]
     given = [sample, replace(sample, targets=sample.targets[::-1])]
-    first, second = (objective.loss(objective.prepare(1, as_batch([one]), Tally()), Tally()).item() for one in given)
+    first, second = (
+        loss_of(objective, objective.prepare(1, as_batch([one]), Tally()), Tally()).item() for one in given
+    )
     assert first == pytest.approx(second)
 
 
@@ -106,6 +108,6 @@ def test_from_its_silent_start_every_weight_of_the_contour_head_comes_to_learn()
     optimiser = torch.optim.Adam(policy.contour.parameters(), 1e-3)
     for step in range(1, 5):
         optimiser.zero_grad()
-        objective.loss(objective.prepare(step, as_batch(mixed_samples()), Tally()), Tally()).backward()
+        loss_of(objective, objective.prepare(step, as_batch(mixed_samples()), Tally()), Tally()).backward()
         optimiser.step()
     assert [name for name, parameter in policy.contour.named_parameters() if not parameter.grad.any()] == []

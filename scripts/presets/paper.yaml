@@ -35,11 +35,25 @@ stage2:
     region_grid: 128  # [release]
   learner:
     vlim_rate: 2e-6  # [release]
-    contour_rate: 1e-4  # [release]
+    head_rate: 1e-4  # [release]
     warmup_steps: 300  # [release]
     final_rate_share: 0.05  # [release]
     weight_decay: 0.05  # [release]
     max_grad_norm: 1  # [release]
+ssvg:  # The SSVG paper fine-tunes all of BEiT-3. Here its head is on the VLIM, which is tuned by LoRA.
+  out: runs/paper-ssvg
+  model: nvidia/LocateAnything-3B
+  data: ???
+  steps: 113000  # [paper]: 30 epochs, if the data is RefCOCO
+  expressions_per_step: 32  # [paper]
+  sft:
+    vlim_steps: 113000  # [ours]
+    dropout: 0.1  # [paper]
+  learner:
+    vlim_rate: 1.5e-5  # [paper]
+    head_rate: 1.5e-5  # [paper]
+    final_rate_share: 0.1  # [ours]; the paper drops to a tenth at once, after 20 epochs
+
 train:
   out: runs/paper-train
   model: nvidia/LocateAnything-3B  # Give stage II's result: this has no contour head.
@@ -49,7 +63,7 @@ train:
   expressions_per_image: 1  # [release]; at 4, expressions share a photo's pass
   no_target_share: 0.25  # [release]
   rollout:
-    engine: vllm  # [ours]
+    engine: auto  # [ours]: vLLM wherever rollouts have a GPU of their own
     rollouts_per_group: 8  # [release]
     temperature: 0.7  # [release]
     action_noise: 0.05  # [release]
@@ -63,6 +77,6 @@ train:
     kl: 0.02  # [release]
   learner:
     vlim_rate: 2e-6  # [release]
-    contour_rate: 1e-5  # [release]
+    head_rate: 1e-5  # [release]
     warmup_steps: 50  # [release]
     max_grad_norm: 1  # [release]

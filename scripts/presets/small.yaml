@@ -39,8 +39,30 @@ stage2:
     region_grid: 32
   learner:
     vlim_rate: 1e-4
-    contour_rate: 1e-3
+    head_rate: 1e-3
     warmup_steps: 20
+ssvg:
+  out: runs/small-ssvg
+  model: *assembled
+  steps: 300
+  expressions_per_step: 24
+  eval_expressions: 200
+  architecture:
+    max_patches: 256
+    lora_rank: 16
+    lora_alpha: 32
+    ssvg:
+      width: 128
+      heads: 4
+      layers: 3
+  sft:
+    vlim_steps: 60
+  learner:
+    muon: true
+    vlim_rate: 3e-4
+    head_rate: 1e-3
+    warmup_steps: 20
+
 train:
   out: runs/small-train
   model: *assembled  # Give stage II's result: this has no contour head.
@@ -53,5 +75,5 @@ train:
     vllm_cache_gb: 0.5
   learner:
     vlim_rate: 1e-5
-    contour_rate: 1e-4
+    head_rate: 1e-4
     warmup_steps: 10

@@ -31,8 +31,32 @@ stage2:
   learner:
     tokens_per_micro_batch: 8192
     vlim_rate: 5e-5
-    contour_rate: 2e-3
+    head_rate: 2e-3
     warmup_steps: 100
+ssvg:
+  out: runs/tiny-ssvg
+  model: tiny
+  steps: 1600
+  expressions_per_step: 64
+  expressions_per_image: 8
+  checkpoint_every: 500
+  eval_every: 500
+  architecture:
+    ssvg:
+      width: 64
+      heads: 2
+      layers: 2
+      stem: [16, 32, 64]
+  sft:
+    vlim_steps: 0
+    dropout: 0
+  learner:
+    tokens_per_micro_batch: 8192
+    muon: true
+    head_rate: 4e-3
+    warmup_steps: 20
+    final_rate_share: 0.02
+
 train:
   out: runs/tiny-train
   model: tiny
@@ -46,6 +70,6 @@ train:
   learner:
     tokens_per_micro_batch: 8192
     vlim_rate: 2e-5
-    contour_rate: 5e-4
+    head_rate: 5e-4
     warmup_steps: 10
     final_rate_share: 0.02
