@@ -7,6 +7,7 @@ python benchmarks/features.py --size small reward predict
 import argparse
 import gc
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -86,7 +87,7 @@ def training(size: str, folder: Path) -> None:
         cases += [[CAP], [CAP, "--boxes=16", f"--side={LARGE_SIDE}", "steps=2"]]
     for case in cases:
         print("== bench", *case, flush=True)
-        subprocess.run([*COMMAND, "bench", "--size", size, *case], check=True)
+        subprocess.run([*COMMAND, "bench", "--size", size, *case], check=False)
 
 
 def sft_rate(size: str, data: Dataset, steps: int, *more: str) -> float:
@@ -113,7 +114,7 @@ def sft_rate(size: str, data: Dataset, steps: int, *more: str) -> float:
 def eval_rate(model: str, data: Dataset, folder: Path) -> float:
     hosts, numbers = InProcess(folder), data.split("val")
     hosts.build(worker := hosts.spawn("worker", 0), evaluator, model)
-    list(judged(hosts, [worker], batches(data, numbers[:7])))
+    list(judged(hosts, [worker], batches(data, numbers[: 7 * len(workload.SIZES)])))
     return len(numbers) / seconds(list, judged(hosts, [worker], batches(data, numbers)))
 
 
@@ -124,7 +125,6 @@ def supervised(size: str, folder: Path) -> None:
 
 
 def capped(size: str, folder: Path) -> None:
-    """It comes last, since the cap stays on this process."""
     if torch.cuda.is_available():
         splits = (workload.photos(20, 7, 16, LARGE_SIDE, split=split) for split in ("train", "val"))
         write_dataset(folder / "large", chain(*splits))
@@ -189,16 +189,21 @@ FEATURES = {
 }
 
 
+def measure(feature: str, size: str) -> None:
+    warnings.filterwarnings("ignore", ".*so there may be more")
+    with tempfile.TemporaryDirectory() as name:
+        FEATURES[feature](size, Path(name))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", nargs="*", metavar="|".join(FEATURES))
     parser.add_argument("--size", choices=PHOTOS, default="small")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*so there may be more")
-    with tempfile.TemporaryDirectory() as name:
-        for feature in options.features or FEATURES:
-            gc.collect()
-            FEATURES[feature](options.size, Path(name))
+    for feature in options.features or FEATURES:  # A process each, so that none inherits another's memory or failure.
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=(feature, options.size))
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":

@@ -61,8 +61,7 @@ class Yardsticks:
     def baseline_seconds(self, samples: Sequence[Sample]) -> float:
         """For a group, in the authors' order: each pass of each rollout decodes and encodes the photo anew.
 
-        It has our blocks, grammar and reward, and takes no optimiser step, all of which favour it. The first rollout
-        warms up.
+        It has our blocks, grammar and reward, and takes no optimiser step, all of which favour it.
         """
         alone = self.config.rollout.model_copy(update={"rollouts_per_group": 1})
         worker = RolloutWorker(self.policy, engine := Rereading(self.policy, alone), alone, self.config.seed)
@@ -74,8 +73,10 @@ class Yardsticks:
                 _, views = (self.policy.vlim.look([sample.photo]) for _ in ("reference", "update"))
             self._learn(groups, views)
 
-        one_rollout(0)
-        return sum(_seconds(one_rollout, slot) for slot in range(self.config.rollout.rollouts_per_group))
+        slots = range(self.config.rollout.rollouts_per_group)
+        for slot in slots if self.policy.device.type == "cuda" else slots[:1]:  # cuDNN plans once for each shape.
+            one_rollout(slot)
+        return sum(_seconds(one_rollout, slot) for slot in slots)
 
     def operations(self, samples: list[Sample]) -> float:
         """The floating-point operations of a group as the loop computes it, counted on one photo's samples."""

@@ -21,7 +21,7 @@ from contour_rl.data.records import Chunk
 from contour_rl.data.sample import photo_runs
 from contour_rl.data.syntax import require_parser
 from contour_rl.monitor.terminal import say
-from contour_rl.policy.manifest import require_head, require_verifier, settle
+from contour_rl.policy.manifest import read_config, require_head, require_verifier, settle
 from contour_rl.reward.code import Code
 from contour_rl.reward.spec import NO_VERIFIER, VSCV, Reward
 
@@ -68,6 +68,10 @@ def sft(config: SftRun, *, check: bool = False, kind: type[Run] = Run) -> Summar
     """Stages I and II."""
     if config.head == "ssvg":
         require_parser()
+    if (own := read_config(config.model)).head_steps and own.head != config.head:
+        say(
+            f"This run's model will have a new {config.head} head, in the place of the {own.head} head of {config.model}."
+        )
     config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
 
     def attempt(hosts: Hosts, plan: Plan) -> None:

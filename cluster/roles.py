@@ -1,4 +1,4 @@
-"""What is built inside each worker. Imports wait until then, so a driver with Ray never loads torch."""
+"""What is built inside each worker. Imports wait until then, so that a driver with Ray need not load torch."""
 
 from __future__ import annotations
 

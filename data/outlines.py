@@ -47,7 +47,9 @@ def resample(ring: np.ndarray, count: int) -> np.ndarray:
 def align(ring: np.ndarray, start: np.ndarray, phases: int = 4) -> np.ndarray:
     """Resample `ring` to the vertices of `start`, begun and wound to lie nearest it in least squares."""
     fine = resample(ring, phases * len(start))
-    stride = phases * np.arange(len(start))
-    offsets = np.arange(len(fine))[:, None]
-    candidates = fine[np.concatenate([offsets + stride, offsets - stride]) % len(fine)]
-    return candidates[np.square(candidates - start).sum(axis=(1, 2)).argmin()]
+    by_phase, wanted = (fine @ (1, 1j)).reshape(-1, phases).T, np.fft.fft(start @ (1, 1j))
+    # The products with every rotation of `start`, wound either way, are circular correlations.
+    spectra = np.fft.fft(by_phase) * np.stack([wanted, np.roll(wanted[::-1], 1)]).conj()[:, None]
+    costs = (np.abs(by_phase) ** 2).sum(axis=1, keepdims=True) - 2 * np.fft.ifft(spectra).real
+    backwards, phase, offset = np.unravel_index(costs.argmin(), costs.shape)
+    return fine[(phase + phases * (offset + (-1) ** int(backwards) * np.arange(len(start)))) % len(fine)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 CPU_TOKENS = 2048
-RESIDENT_GIB, TOKENS_PER_GIB = 12, 140
+RESIDENT_GIB, TOKENS_PER_GIB = 12, 150
 """At the paper's size: what the weights, the optimiser and CUDA hold, and what the activations take of the rest."""
 
 

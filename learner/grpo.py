@@ -93,7 +93,8 @@ class Grpo:
     def losses(self, items: Sequence[Experience], tally: Tally) -> Iterator[Tensor]:
         """No gradient passes between the branches, so their activations are never in memory together."""
         policy = self.policy
-        queries = [Query(item.view.to(policy.device), item.sample.expression, item.answers) for item in items]
+        views = {key: view.to(policy.device) for key, view in {item.view.photo_id: item.view for item in items}.items()}
+        queries = [Query(views[item.view.photo_id], item.sample.expression, item.answers) for item in items]
         grounding = any(item.advantages.teach_grounding for item in items)
         reference = self._reference_log_probs(queries) if grounding and self.config.kl else None
         lap("reference")

@@ -64,8 +64,9 @@ class Learner:
         tally = Tally()
         items = self.objective.prepare(step, batch, tally)
         rows = [[items[index] for index in run] for run in photo_runs(item.sample for item in items)]
+        lap("preparing")
         with self.engine.accumulate() as backward:
-            lap("preparing")
+            lap("optimiser")
             for chosen in micro_batches(list(map(self._tokens, rows)), self._budget):
                 for loss in self.objective.losses([items[index] for index in chosen], tally):
                     backward(loss)

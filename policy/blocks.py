@@ -67,5 +67,5 @@ def rms_norm(layer: Any, states: Tensor) -> Tensor:
 def _project(layer: Any, states: Tensor) -> Tensor:
     if isinstance(layer, nn.Linear):
         return layer(states)
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return torch.addmm(layer.base_layer(states), F.linear(states, down), up.T, alpha=layer.scaling["default"])
+    low, up = F.linear(states, layer.lora_A["default"].weight), layer.lora_B["default"].weight
+    return layer.base_layer(states).addmm_(low, up.to(low.dtype).T, alpha=layer.scaling["default"])

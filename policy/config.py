@@ -116,7 +116,8 @@ class ModelConfig(Architecture):
     @property
     def trained_sizes(self) -> tuple[str, ...]:
         """The beginnings of the keys of `Architecture` that the model has been trained with."""
-        return ("lora", "max_patches") * self.has_adapter + (self.head,) * (self.head_steps > 0)
+        canvas = ("contour.max_canvas", "contour.levels") if self.ssvg.stem else ()
+        return ("lora", "max_patches") * self.has_adapter + (self.head, *canvas) * (self.head_steps > 0)
 
 
 TINY_CONFIG = ModelConfig(

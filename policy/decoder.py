@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from contour_rl.data.answers import BOX_LENGTH, CLOSE, END, MAX_LENGTH, NONE, OPEN, REFUSAL, Answer, decisions
 from contour_rl.policy.packing import Query, pack
-from contour_rl.policy.seating import Seating
+from contour_rl.policy.seating import ALIGNMENT, Seating
 from contour_rl.policy.vlim import Reading, Vlim
 
 
@@ -132,7 +133,9 @@ class _Streams:
         )
         self.places[live, position : position + fed] = places
 
-        seating = Seating((row[:, None] * len(seat) + seats).flatten(), self.keys.flatten(), visible)
+        padding = (0, -visible.shape[-1] % ALIGNMENT)
+        keys, visible = F.pad(self.keys, padding), F.pad(visible, padding)
+        seating = Seating((row[:, None] * len(seat) + seats).flatten(), keys.flatten(), visible)
         words, positions = (
             self.vlim.words(self.vlim.answer_ids[symbols]),
             self.start[live, None] + position + arange(fed),

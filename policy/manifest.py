@@ -63,7 +63,8 @@ def require_head(model: str, data: Place | None = None, *, contours_for: str = "
     config = read_config(model)
     small = config.vision["model_type"] == "dinov2"
     preset = "tiny" if config.vision == TINY_CONFIG.vision else "small" if small else "paper"
-    command = shlex.join(["contour-rl", "sft", preset, "stage=2", f"model={model}", f"data={data or 'DATASET'}"])
+    stage = 1 if config.head == "ssvg" and config.new_tokens else 2  # SSVG does not teach the added tokens.
+    command = shlex.join(["contour-rl", "sft", preset, f"stage={stage}", f"model={model}", f"data={data or 'DATASET'}"])
     if config.head == "ssvg" and contours_for:
         raise UserError(f"{contours_for} needs the contour head, and {model} has the SSVG head: run {command}")
     if not config.head_steps:

@@ -1,11 +1,13 @@
 """The whole policy: the VLIM, its LoRA adapter and one of the two heads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from contour_rl.policy.config import Head, ModelConfig
 from contour_rl.policy.contour import ContourHead
@@ -47,8 +49,14 @@ class Policy(nn.Module):
         self.config = self.config.model_copy(update={"head": head, "head_steps": 0})
         self._add_head()
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Every forward pass runs in this. It leaves out cuDNN's attention, which plans anew for each new shape."""
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16),
+            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+        ):
+            yield
 
     def add_adapter(self, seed: int = 0) -> None:
         """Give the language model a LoRA adapter that changes nothing yet, unless it has one."""

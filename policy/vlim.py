@@ -103,7 +103,9 @@ class Vlim(nn.Module):
         with ThreadPoolExecutor(min(DECODING_THREADS, torch.get_num_threads())) as pool:
             sizes, pictures, canvases = zip(*pool.map(prepare, sources.values()), strict=True)
         lap("photos")
-        features = self.tower([picture.to(self.device) for picture in pictures])
+        # A tower in bf16 needs no autocast, which on a GPU would make its norms and its output fp32.
+        with torch.autocast(self.device.type, enabled=False) if self.tower.model.dtype.itemsize == 2 else nullcontext():
+            features = self.tower([picture.to(self.device) for picture in pictures])
         lap("tower")
         return {
             key: View(key, size, self.patcher.grid(*size), tokens, canvas.to(self.device))

@@ -27,4 +27,4 @@ class Vscv:
             self._read = rollout.id, rollout.expression
         (parse,) = syntax.parse([rollout.expression])
         credits = direct.verify(self._policy, self._reading, parse, rollout.boxes / np.tile(rollout.size, 2)).clip(0, 1)
-        return float(credits.mean()), credits
+        return float(credits.sum()) / max(len(credits), len(rollout.target_rles)), credits  # Or dropping one would pay.

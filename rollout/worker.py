@@ -52,7 +52,6 @@ class RolloutWorker(Inspectable):
             reading = drawn.read(queries)
             lap("sampling")
             contours = [own for wanted in turns(reading) for own in self._evolve(reading, wanted, rngs)]
-            lap("contours")
         lengths = [len(decisions(answer)) for own in answers for answer in own]
         log_probs = iter(np.split(reading.log_probs.cpu().numpy(), np.cumsum(lengths)))
         groups = [
@@ -60,7 +59,9 @@ class RolloutWorker(Inspectable):
             for sample, group, own in zip(samples, kept, contours, strict=True)
         ]
         # A copy, since a slice of the tower's output would travel with the whole batch behind it.
-        shipped = {view.photo_id: replace(view, features=view.features.clone()).to("cpu") for view in views}
+        distinct = {view.photo_id: view for view in views}
+        shipped = {key: replace(view, features=view.features.clone()).to("cpu") for key, view in distinct.items()}
+        lap("contours")
         return groups, [shipped[view.photo_id] for view in views]
 
     def _evolve(self, reading: Reading, wanted: np.ndarray, rngs: Sequence[np.random.Generator]) -> list[Contours]:

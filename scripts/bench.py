@@ -34,6 +34,7 @@ STAGES = {
     "sync": "weight sync",
     "monitor": "logging",
 }
+BRANCHES, FRESH = ("tokens", "actions"), ("ratio", "clip_rate")
 Row = Mapping[str, float]
 
 
@@ -92,6 +93,9 @@ def _measure(config: TrainRun, boxes: int, side: int) -> dict[str, Any]:
         "stages_ms_per_group": {name: per_group(name) for name in STAGES},
         "gflop_per_group": operations / 1e9,
         "mfu": 1000 * operations / own / peak_operations_per_second(policy) / max(1, len(gpus)),
+        "before_an_update": {
+            f"{branch}/{name}": rows[0].get(f"{branch}/{name}") for branch in BRANCHES for name in FRESH
+        },
         "warmup_s": wall - len(rows) * own * config.groups_per_step / 1000,
         "peak_host_gib": host if config.cluster.address == "none" else None,
         "peak_gpu_gib": max(gpus.values(), default=None),
@@ -127,6 +131,10 @@ def _print(size: str, found: dict[str, Any]) -> None:
     print_line(
         f"MFU: {found['mfu']:.0%} of this device's measured peak, at {found['gflop_per_group']:,.1f} GFLOP a group."
     )
+    for branch in BRANCHES:
+        ratio, clipped = (found["before_an_update"][f"{branch}/{name}"] for name in FRESH)
+        if ratio is not None:
+            print_line(f"Before any update, the {branch}' ratio is {ratio:.4f}, and {clipped:.2%} are clipped.")
     peaks = [
         f"{found[key]:.1f} GiB {where}"
         for key, where in (("peak_gpu_gib", "on a GPU"), ("peak_host_gib", "on the host"))

@@ -9,8 +9,8 @@ from contour_rl.sft.targets import REGION_EXTENT
 
 SOFTNESS = 0.32
 """The width of the soft mask's edge, in grid cells: 0.0025 of the region on the paper's grid of 128."""
-PAIRS_AT_ONCE = 1 << 19
-"""Bounds the memory of the search for each cell's nearest edge."""
+PAIRS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
+"""Of cells and edges, in the search for the nearest. A CPU is bound by its cache, and a GPU by launches."""
 
 
 def trajectory(rings: Rings, path: Tensor, goal: Tensor, chunk: int) -> Tensor:
@@ -58,7 +58,7 @@ def signed_distance(rings: Rings, points: Tensor, side: int) -> Tensor:
     cells = grid_points(side, REGION_EXTENT, points.device)
     ends = rings.neighbours(points, 1)
     with torch.no_grad():
-        batch = max(1, PAIRS_AT_ONCE // (len(cells) * points.shape[1]))
+        batch = max(1, PAIRS_AT_ONCE[points.device.type] // (len(cells) * points.shape[1]))
         parts = zip(points.split(batch), (ends - points).split(batch), rings.real.split(batch), strict=True)
         nearest = torch.cat([_nearest_edge(cells, *part) for part in parts])[..., None].expand(-1, -1, 2)
         inside = _inside(cells[:side, 0].contiguous(), points, ends, rings.real)

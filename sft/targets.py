@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -42,12 +43,19 @@ def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int, parts: s
     for truth, centre, size, goal, count in zip(truths, centres, sizes, goals, rings.counts.tolist(), strict=True):
         dense = masks.decode(truth)
         centre, size = centre * dense.shape[::-1], size * dense.shape[::-1]
-        loops = outlines.trace(dense)
-        ring = (
-            outlines.bridge(loops) if parts == "bridged" else max(loops, key=lambda one: abs(outlines.signed_area(one)))
-        )
+        edge, ring = _outline(truth["counts"], *truth["size"], parts)
         goal[:count] = (outlines.align(ring, centre + size * goal[:count]) - centre) / size
         regions.append(masks.covers(dense, centre + size * region_cells))
-        gaps = cdist(distance_cells, (np.concatenate(loops) - centre) / size).min(axis=1).clip(max=DISTANCE_LIMIT)
+        gaps = np.sqrt(cdist(distance_cells, (edge - centre) / size, "sqeuclidean").min(axis=1)).clip(
+            max=DISTANCE_LIMIT
+        )
         distances.append(np.where(masks.covers(dense, centre + size * distance_cells), gaps, -gaps))
     return Targets(*(torch.from_numpy(np.stack(part)).to(rings.size) for part in (list(goals), regions, distances)))
+
+
+@lru_cache(maxsize=64)
+def _outline(counts: bytes, height: int, width: int, parts: str) -> tuple[np.ndarray, np.ndarray]:
+    """All points of a mask's edge, and the ring to follow. A photo's expressions often refer to one object."""
+    loops = outlines.trace(masks.decode(Rle(size=[height, width], counts=counts)))
+    largest = max(loops, key=lambda loop: abs(outlines.signed_area(loop)))
+    return np.concatenate(loops), outlines.bridge(loops) if parts == "bridged" else largest

@@ -206,7 +206,8 @@ def test_the_verifier_is_a_reward_with_a_credit_for_each_box(trained, short_run,
     run(*short_run, f"out={tmp_path}", "steps=3", "reward=vscv", f"scoring.verifier={trained}/final", NO_RAY)
     log = pd.read_parquet(tmp_path / "rollouts")
     boxed = log[(log.targets > 0) & (log.boxes.map(len) > 0)]
-    assert boxed.reward.tolist() == pytest.approx(boxed.credits.map(np.mean).tolist(), abs=1e-6)
+    expected = boxed.credits.map(np.sum) / np.maximum(boxed.credits.map(len), boxed.targets)
+    assert boxed.reward.tolist() == pytest.approx(expected.tolist(), abs=1e-6)
     assert boxed.credits.map(np.ptp).max() > 0
     assert not any(row["reward/failed"] for row in rows(tmp_path))
     again = printed(capsys, "reward", "try", tmp_path, "vscv")
