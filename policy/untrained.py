@@ -30,7 +30,7 @@ def random_policy(config: ModelConfig, dtype: torch.dtype, device: torch.device)
     """A stand-in for timing. Its prompt is as long as Qwen's, and its base is drawn where that is quick."""
     words = [f"{word} {word}." for word in WORDS]
     policy = Policy(config, _tokenizer([*PHRASES, *words], whole=()), dtype)
-    policy.contour.action.reset_parameters()  # At zero, the actions would hide any error of precision.
+    policy.contour.decoder.action.reset_parameters()  # At zero, the actions would hide any error of precision.
     policy.to(device)
     generator = torch.Generator(device).manual_seed(0)
     noise = 0.02 * torch.randn(NOISE, generator=generator, device=device, dtype=dtype)

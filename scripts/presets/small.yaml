@@ -16,7 +16,8 @@ stage1:
       step_bound: 0.2
       max_canvas: 256
       stem: [16]
-      channels: 32
+      channels: 48
+      tower_patches: true
       roi_side: 5
       layers: 3
       width: 96
@@ -29,17 +30,19 @@ stage1:
 stage2:
   out: runs/small-stage2
   model: *assembled
-  steps: 1000
+  steps: 360
   expressions_per_step: 16
+  expressions_per_image: 2
   eval_expressions: 200
   architecture: *sizes
   sft:
-    vlim_steps: 125
+    vlim_steps: 0
+    dropout: 0
     jitter_steps: 500
     region_grid: 32
   learner:
-    vlim_rate: 1e-4
-    head_rate: 1e-3
+    muon: true
+    head_rate: 3e-3
     warmup_steps: 20
 ssvg:
   out: runs/small-ssvg
