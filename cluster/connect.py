@@ -98,7 +98,7 @@ def _start_private(scratch: Path) -> dict[str, str]:
         ray.init(
             address="local",
             num_cpus=PRIVATE_SEATS,
-            labels={"cores": str(int(get_num_cpus()) or 1)},
+            labels={"cores": str(min(int(get_num_cpus()) or 1, allocated_cores()))},
             object_store_memory=memory and int(OBJECT_STORE_SHARE * memory),
             include_dashboard=False,
             logging_level=logging.ERROR,

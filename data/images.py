@@ -85,7 +85,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """Eight bits a channel, on white where the picture is transparent."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips at 255.
         values = np.asarray(image)
-        levels = values * 255 + 0.5 if image.mode == "F" and values.max() <= 1 else values // 256
+        if image.mode == "F" and values.max() <= 1:
+            levels = values * 255 + 0.5
+        else:  # Only 16 bits state their range.
+            levels = values // 256 if image.mode.startswith("I;16") or values.max() > 255 else values
         image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -6,6 +6,8 @@ from scipy.spatial import KDTree
 
 SPECK = 0.005
 """Parts and holes under this share of the largest part are not worth the vertices that a bridge takes."""
+PHASES = 4
+"""Places between two vertices at which an aligned ring may begin."""
 
 
 def signed_area(ring: np.ndarray) -> float:
@@ -44,12 +46,12 @@ def resample(ring: np.ndarray, count: int) -> np.ndarray:
     return np.stack([np.interp(stops, arc, closed[:, axis]) for axis in (0, 1)], axis=1)
 
 
-def align(ring: np.ndarray, start: np.ndarray, phases: int = 4) -> np.ndarray:
+def align(ring: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Resample `ring` to the vertices of `start`, begun and wound to lie nearest it in least squares."""
-    fine = resample(ring, phases * len(start))
-    by_phase, wanted = (fine @ (1, 1j)).reshape(-1, phases).T, np.fft.fft(start @ (1, 1j))
+    fine = resample(ring, PHASES * len(start))
+    by_phase, wanted = (fine @ (1, 1j)).reshape(-1, PHASES).T, np.fft.fft(start @ (1, 1j))
     # The products with every rotation of `start`, wound either way, are circular correlations.
     spectra = np.fft.fft(by_phase) * np.stack([wanted, np.roll(wanted[::-1], 1)]).conj()[:, None]
     costs = (np.abs(by_phase) ** 2).sum(axis=1, keepdims=True) - 2 * np.fft.ifft(spectra).real
     backwards, phase, offset = np.unravel_index(costs.argmin(), costs.shape)
-    return fine[(phase + phases * (offset + (-1) ** int(backwards) * np.arange(len(start)))) % len(fine)]
+    return fine[(phase + PHASES * (offset + (-1) ** int(backwards) * np.arange(len(start)))) % len(fine)]

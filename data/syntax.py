@@ -79,9 +79,8 @@ def _pipeline() -> Language:
 
 def _read(doc: Doc, added: int) -> Parse:
     def span(first: Token, last: Token) -> Span:
-        return first.idx - added - (first.idx > added and bool(first.nbor(-1).whitespace_)), last.idx + len(
-            last
-        ) - added
+        space = first.idx > added and bool(first.nbor(-1).whitespace_)
+        return first.idx - added - space, last.idx + len(last) - added
 
     subject = _subject([token for token in doc if token.idx >= added])
     after = doc[subject.i + 1 :]

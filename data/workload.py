@@ -11,6 +11,7 @@ from contour_rl.data.sample import Photo, Sample, Target
 from contour_rl.data.seeds import stream
 
 WORDS = ("the", "tall", "man", "in", "a", "blue", "shirt", "left", "of", "both", "dogs")
+VERTICES = 32
 SIZES = ((640, 480), (640, 427), (480, 640), (640, 640), (500, 375), (640, 512), (612, 612), (427, 640))
 """COCO's commonest. They average the area of 640x480 to within 1%."""
 
@@ -22,17 +23,22 @@ def photos(
     for number in range(count):
         rng = stream(f"{split} workload", 0, number)
         width, height = (length * side // 640 for length in SIZES[number % len(SIZES)])
-        texture = Image.fromarray(rng.integers(0, 256, (height // 2, width // 2, 3), np.uint8))
-        texture.resize((width, height)).save(file := io.BytesIO(), "JPEG", quality=80)
-        photo = Photo(f"{split}-{number}", file.getvalue(), width, height)
+        photo = Photo(f"{split}-{number}", noisy_jpeg(rng, width, height), width, height)
         found = [masks.from_ring(ragged_ring(rng), height, width) for _ in range(objects)]
         targets = tuple(Target(masks.bounds(mask), mask) for mask in found)
         texts = (" ".join(rng.choice(WORDS, rng.choice(words))) for _ in range(expressions))
         yield [Sample(f"{photo.id}-{index}", photo, text, split, targets) for index, text in enumerate(texts)]
 
 
-def ragged_ring(rng: np.random.Generator, vertices: int = 32) -> np.ndarray:
+def noisy_jpeg(rng: np.random.Generator, width: int = 640, height: int = 480, levels: int = 256) -> bytes:
+    """150 kB at the default size. With one level it is blank."""
+    texture = Image.fromarray(rng.integers(0, levels, (height // 2, width // 2, 3), np.uint8))
+    texture.resize((width, height)).save(file := io.BytesIO(), "JPEG", quality=80)
+    return file.getvalue()
+
+
+def ragged_ring(rng: np.random.Generator) -> np.ndarray:
     """In fractions of the photo."""
-    radii = rng.uniform(0.1, 0.3) * rng.uniform(0.8, 1, vertices)
-    points = radii * np.exp(2j * np.pi * np.arange(vertices) / vertices) + complex(*rng.uniform(0.3, 0.7, 2))
+    radii = rng.uniform(0.1, 0.3) * rng.uniform(0.8, 1, VERTICES)
+    points = radii * np.exp(2j * np.pi * np.arange(VERTICES) / VERTICES) + complex(*rng.uniform(0.3, 0.7, 2))
     return np.stack([points.real, points.imag], axis=1)

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--out", type=place, required=True, metavar="DATASET")
     show = add(actions, "show", "datasets:show", "print a data set's counts, and draw a sheet of its samples")
     show.add_argument("dataset", type=place, metavar="DATASET")
-    show.add_argument("--out", type=Path, metavar="PNG", help="where to draw (default: DATASET/sheet.png)")
+    show.add_argument("--out", type=_local, metavar="PNG", help="where to draw (default: DATASET/sheet.png)")
 
     sft = add(commands, "sft", "training:sft", "supervised training: stage=1 (grounding) or stage=2 (contours too)")
     train = add(commands, "train", "training:train", "stage III, DECT-GRPO; the same command resumes")
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, score, predict, trial):
         command.add_argument(
             "--out",
-            type=Path if command in (predict, trial) else place,
+            type=_local if command in (predict, trial) else place,
             metavar="DIR",
             help="default: a new folder in runs/, or none with --json",
         )
@@ -128,6 +128,12 @@ def _parser() -> argparse.ArgumentParser:
             "--json", action="store_true", dest="as_json", help="print one JSON object and nothing else"
         )
     return parser
+
+
+def _local(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is not a path on this machine")
+    return Path(text)
 
 
 def _count(text: str, least: int = 0) -> int:

@@ -174,3 +174,20 @@ def test_a_compressed_rle_is_read_as_pycocotools_wrote_it(seed):
     rng = np.random.default_rng(seed)
     dense = (rng.random((8, 6)) < rng.random()).repeat(rng.integers(1, 90, 8), 0).repeat(rng.integers(1, 90, 6), 1)
     assert masks.from_json(masks.to_json(masks.encode(dense)), *dense.shape) == masks.encode(dense)
+
+
+def test_of_several_files_that_state_no_split_the_one_called_val_is_not_trained_on(folder):
+    for name in ("train", "val", "more"):
+        (folder / f"{name}.jsonl").write_text(line())
+    assert main(["data", "import", *map(str, folder.glob("*.jsonl")), "--out", str(folder / "out")]) == 0
+    assert [len(Dataset(folder / "out").split(name)) for name in ("train", "val")] == [2, 1]
+
+
+def test_a_coco_box_with_one_empty_polygon_has_no_outline(folder):
+    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [10, 10, 20, 20], "segmentation": [[]]}
+    photo = {"id": 1, "file_name": "1.jpg", "width": 60, "height": 40}
+    document = {"images": [photo], "annotations": [box], "categories": [{"id": 1, "name": "cup"}]}
+    (folder / "a.json").write_text(json.dumps(document))
+    code, out = run_import(folder / "a.json")
+    assert code == 0
+    assert [(target.box, target.mask) for target in Dataset(out).load([0])[0].targets] == [((10, 10, 30, 30), None)]

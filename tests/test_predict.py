@@ -2,6 +2,7 @@
 
 import json
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,7 +102,7 @@ def test_bad_input_is_refused(segmenter):
 
 def test_a_full_answer_says_that_there_may_be_more(segmenter, monkeypatch, tmp_path, capsys):
     full = answers.from_boxes(np.linspace(0, 0.8, 16)[:, None] + [0, 0, 0.2, 0.2])
-    monkeypatch.setattr(decoder, "greedy", lambda vlim, queries: [full] * len(queries))
+    monkeypatch.setattr(decoder, "greedy", lambda vlim, queries: vlim([replace(q, answers=[full]) for q in queries]))
     with pytest.warns(UserWarning, match="at most 16 objects"):
         assert segmenter.predict(PHOTO, "everything").at_limit
     PHOTO.save(tmp_path / "a.png")
@@ -122,6 +123,7 @@ MODES = {
     "alpha.png": (CLEAR, ON_WHITE),
     "grey alpha.png": (CLEAR.convert("LA"), ON_WHITE.convert("L")),
     **{f"16 bits.{kind}": (Image.fromarray(np.array(GREY, np.uint16) * 257), GREY) for kind in ("png", "tif", "pgm")},
+    "float-levels.tif": (GREY.convert("F"), GREY),
     "float.tif": (Image.fromarray(np.array(GREY, np.float32) / 255), GREY),
 }
 

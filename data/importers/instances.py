@@ -69,7 +69,7 @@ class Instances:
         photo, stated = self._files[image_id].result(), _size(self.images[image_id])
         photo = photo.displayed() if displayed else photo
         if photo.size != stated:
-            sizes = f"{photo.width}x{photo.height}, and {self.path.name} says {stated[0]}x{stated[1]}"
+            sizes = f"{photo.width}x{photo.height}, and {self.path.name} says {stated[0]!r}x{stated[1]!r}"
             raise UserError(f"{photo.path} is {sizes}")
         return photo
 
@@ -105,7 +105,8 @@ def _size(image: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _target(annotation: dict[str, Any], photo: PhotoFile) -> Target:
-    if annotation.get("segmentation"):
-        return targets.from_segmentation(annotation["segmentation"], photo)
+    outline = annotation.get("segmentation")
+    if outline and (not isinstance(outline, list) or any(map(np.size, outline))):  # Tools write none as [[]] too.
+        return targets.from_segmentation(outline, photo)
     x, y, width, height = annotation["bbox"]
     return targets.from_box((x, y, x + width, y + height), photo)

@@ -17,7 +17,7 @@ from contour_rl.data.importers.instances import compact_polygons
 from contour_rl.data.importers.job import Job
 from contour_rl.data.importers.jsonl import read_line
 from contour_rl.data.importers.labelme import is_labelme, read_labelme
-from contour_rl.data.importers.naming import split_of
+from contour_rl.data.importers.naming import split_in, split_of
 from contour_rl.data.importers.refer import GREFS, find_refs, read_refer
 from contour_rl.data.jsonlines import parse_record, record_texts
 from contour_rl.data.sample import Sample
@@ -62,7 +62,9 @@ def _read_folder(job: Job, folder: Path) -> Iterator[Entry]:
     files = refs or _visible(folder, chain.from_iterable(map(folder.glob, FILES_IN_A_FOLDER)))
     if not files and any(map(_is_labelme_file, sheets := _visible(folder, folder.rglob("*.json")))):
         return read_labelme(job, sheets, folder)
-    if not (files := files or others[: len(others) == 1]):
+    if not files and len(others) == 1:
+        files = others
+    if not files:
         raise UserError(f"{folder} is not in the refer, COCO or LabelMe layout: name its annotation files")
     for path in others:
         if path not in files and path.parent not in [file.parent for file in refs]:
@@ -108,17 +110,18 @@ def _document(path: Path) -> Any:
 
 
 def _read_records(job: Job, path: Path, several: bool) -> Iterator[Entry]:
-    """Among `several` files, a line's number is not enough for its id."""
+    """Among `several` files, a line's number is not enough for its id, and `val.jsonl` must not be trained on."""
 
     @cache
     def find(name: str) -> PhotoFile:
         return job.photo(name, [path.parent]).result()
 
     split = split_of(path.parent, path.stem, job.choices.split).rpartition("/")[2]
+    named = job.choices.split or (split_in(path.stem) if several else None)
     for number, place, text in record_texts(path):
         with job.record(place):
             fields, id_ = parse_record(text), f"{path}:{number}" if several else str(number)
             if "conversations" in fields and "expression" not in fields:
                 yield from read_conversation(job, fields, place, id_, f"{path.stem}/{split}", find)
             else:
-                yield read_line({"split": job.choices.split} | fields, id_, path.parent, find)
+                yield read_line({"split": named} | fields, id_, path.parent, find)
