@@ -19,8 +19,11 @@ from typing import Any
 import yaml
 from matplotlib import pyplot
 
+from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.generate import write_scenes
 from contour_rl.policy.checkpoint import load_for_inference, save_policy
+from contour_rl.policy.manifest import settle
+from contour_rl.scripts.configs import load_config
 from contour_rl.scripts.tables import LABELS
 
 STUDIES = yaml.safe_load(Path(__file__).with_name("ablations.yaml").read_text())
@@ -29,26 +32,30 @@ Found = dict[str, list[dict[str, float]]]
 """By variant, each seed's held-out metrics."""
 
 
-def result(folder: Path, study: dict[str, Any], variant: str, seed: int) -> dict[str, Any]:
-    """The run's summary."""
-    command, config, *settings = f"{study['command']} {study['variants'][variant]}".split()
-    chosen = dict(setting.split("=") for setting in settings) | {"seed": seed}
-    out = folder / f"{command}-{zlib.crc32(repr(sorted(chosen.items())).encode()):08x}"
-    summary = out / "summary.json"
+def run_folder(folder: Path, words: list[str]) -> Path:
+    """Named after all settings, the preset's too, so that no run of other settings is ever reused."""
+    command, preset, *settings = words
+    if command == "train":
+        config = load_config(TrainRun, preset, settings)
+    else:
+        config = load_config(SftRun, preset, settings)
+        config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
+    return folder / f"{command}-{zlib.crc32(config.model_dump_json(exclude={'out'}).encode()):08x}"
+
+
+def result(folder: Path, study: dict[str, Any], variant: str, seed: int) -> dict[str, float]:
+    """The run's held-out metrics, and the seconds that its steps took."""
+    own = study["variants"][variant]
+    words = (own if own.startswith("sft ") else f"{study['command']} {own}").split()
+    words = [word.replace("GROUNDED", f"{folder}/grounded") for word in words]
+    words += [f"seed={seed}", f"data={folder}/scenes", "eval_split=val", "eval_every=0", "cluster.address=none"]
+    summary = (out := run_folder(folder, words)) / "summary.json"
     if not summary.exists() or not json.loads(summary.read_text())["after"]:
-        chosen |= {
-            "out": out,
-            "data": folder / "scenes",
-            "eval_split": "val",
-            "eval_every": 0,
-            "cluster.address": "none",
-        }
-        words = [command, config, *(f"{k}={v}".replace("GROUNDED", f"{folder}/grounded") for k, v in chosen.items())]
-        one_core = os.environ | {"OMP_NUM_THREADS": "1"}
-        subprocess.run(
-            [sys.executable, "-m", "contour_rl.scripts.cli", *words], check=True, stdout=sys.stderr, env=one_core
-        )
-    return json.loads(summary.read_text())
+        command = [sys.executable, "-m", "contour_rl.scripts.cli", *words, f"out={out}"]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    seconds = sum(row["time/step_s"] - row.get("time/eval_s", 0) for row in rows)
+    return json.loads(summary.read_text())["after"] | {"seconds": seconds}
 
 
 def prepare(folder: Path) -> None:
@@ -62,10 +69,12 @@ def prepare(folder: Path) -> None:
 
 def table(study: dict[str, Any], found: Found) -> str:
     """Means, with the standard deviation over the seeds."""
-    lines = [[study["title"], *(LABELS[metric] for metric in study["metrics"])], ["---"] * (1 + len(study["metrics"]))]
+    header = [study["title"], *(LABELS[metric] for metric in study["metrics"]), "seconds"]
+    lines = [header, ["---"] * len(header)]
     for variant, runs in found.items():
         columns = ([run[metric] for run in runs] for metric in study["metrics"])
-        lines.append([variant, *(f"{fmean(values):.1f} ± {stdev(values):.1f}" for values in columns)])
+        cells = [f"{fmean(values):.2f} ± {stdev(values):.2f}" for values in columns]
+        lines.append([variant, *cells, f"{fmean(run['seconds'] for run in runs):.0f}"])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -101,7 +110,7 @@ def main() -> None:
             runs = {
                 v: [pool.submit(result, options.folder, study, v, seed) for seed in SEEDS] for v in study["variants"]
             }
-        results[name] = {variant: [run.result()["after"] for run in own] for variant, own in runs.items()}
+        results[name] = {variant: [run.result() for run in own] for variant, own in runs.items()}
         print(table(study, results[name]))
     if options.plot:
         plot(results, options.plot)

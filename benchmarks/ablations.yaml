@@ -1,18 +1,11 @@
-# Each study has a command, and variants that add settings to it. The first variant is the default.
+# Each study has a command, and variants that add settings to it or give an sft command of their own.
 # GROUNDED is the shipped model without its contour head.
-ssvg:
-  title: The SSVG head
-  command: sft tiny head=ssvg
-  metrics: [box_prec50, giou]
-  variants:
-    full: ""
-    no SSFR: architecture.ssvg.refine=false
-    no VSCV: architecture.ssvg.verify=false
-
 eass:
   title: EASS
-  command: &contours sft tiny model=GROUNDED steps=500 sft.vlim_steps=0 sft.jitter_steps=250 learner.warmup_steps=25
-  metrics: [giou, boundary_iou]
+  command: &contours >
+    sft tiny model=GROUNDED steps=240 sft.vlim_steps=0 sft.jitter_steps=120
+    learner.muon=true learner.head_rate=4e-3 learner.warmup_steps=20 architecture.contour.prior_steps=40
+  metrics: &metrics [giou, boundary_iou]
   variants:
     full: ""
     no normal sampling: architecture.contour.profile_samples=1
@@ -22,8 +15,51 @@ eass:
 rings:
   title: Steps and rings
   command: *contours
-  metrics: [giou, boundary_iou]
+  metrics: *metrics
   variants:
     bound 0.2, bridged: ""
     bound 0.05: architecture.contour.step_bound=0.05
     largest part: sft.rings=largest
+
+credit:
+  title: Credit
+  command: &rl train tiny steps=150
+  metrics: [giou, boundary_iou, instance_f1]
+  variants:
+    DECT: ""
+    DECT, the paper's estimator: grpo.estimator=shared
+    shared advantage only: grpo.estimator=shared grpo.advantage=grpo
+    hard assignment: reward=hungarian
+    no dustbin: reward=dect_no_dustbin
+    grounding only: learner.head_rate=0
+    more stage II: >
+      sft tiny steps=170 sft.jitter_steps=1 learner.vlim_rate=2e-5 learner.head_rate=5e-4
+      learner.warmup_steps=10 learner.final_rate_share=0.02
+
+estimators:
+  title: Estimators, with grounding held fixed
+  command: train tiny steps=150 learner.vlim_rate=0
+  metrics: *metrics
+  variants:
+    vertex: ""
+    paired: grpo.estimator=paired
+    shared: grpo.estimator=shared
+    shared, noise 0.05: grpo.estimator=shared rollout.action_noise=0.05
+
+photos:
+  title: Expressions a photo
+  command: *rl
+  metrics: *metrics
+  variants:
+    one: expressions_per_image=1
+    two: ""
+    four: expressions_per_image=4
+
+ssvg:
+  title: The SSVG head
+  command: sft tiny head=ssvg
+  metrics: [box_prec50, giou]
+  variants:
+    full: ""
+    no SSFR: architecture.ssvg.refine=false
+    no VSCV: architecture.ssvg.verify=false

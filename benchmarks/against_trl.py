@@ -39,9 +39,10 @@ def prompt_tokens(policy: Policy) -> int:
     return round(fmean(len(pack([query], vlim.prompter, vlim.device).ids) - 1 for query in queries))
 
 
-def trl_ms_per_group(size: str, groups: int, steps: int, micro_batch: int, attention: str) -> float:
+def trl_ms_per_group(size: str, groups: int, steps: int, micro_batch: int) -> float:
     ours = load_for_inference(f"random-{size}-2")
     length, config, dtype, on_cpu = prompt_tokens(ours), ours.config, ours.dtype, ours.device.type == "cpu"
+    attention = "eager" if on_cpu else "sdpa"  # On a CPU in bf16, sdpa is the slower.
     del ours
     words, rng, ends = [f"w{number}" for number in range(config.text["vocab_size"])], np.random.default_rng(0), []
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, words[0]))
@@ -94,12 +95,11 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=16)
     parser.add_argument("--steps", type=int, default=3, help="the first warms up")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's, in rollouts")
-    parser.add_argument("--attention", default="eager", help="TRL's. On a CPU in bf16, sdpa is slower")
     options = parser.parse_args()
     command = [sys.executable, "-m", "contour_rl.scripts.cli", "bench", "--size", options.size, "--json"]
     command += [f"groups_per_step={options.groups}", f"steps={options.steps}", "learner.head_rate=0"]
     ours = json.loads(subprocess.check_output(command))["ms_per_group"]
-    theirs = trl_ms_per_group(options.size, options.groups, options.steps, options.micro_batch, options.attention)
+    theirs = trl_ms_per_group(options.size, options.groups, options.steps, options.micro_batch)
     print(f"== ms a group: contour-rl {ours:.0f}, TRL {theirs:.0f}, which is {theirs / ours:.1f} times as long")
 
 

@@ -7,7 +7,6 @@ the workers would hand each other is left out, since on a cluster it does not pa
 """
 
 import argparse
-import io
 import tempfile
 import time
 from dataclasses import replace
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from contour_rl.cluster import loops, roles
 from contour_rl.cluster.config import TrainRun
@@ -24,6 +22,7 @@ from contour_rl.data.records import Chunk, Report
 from contour_rl.data.sample import Photo
 from contour_rl.data.store import write_dataset
 from contour_rl.data.tally import Tally
+from contour_rl.data.workload import noisy_jpeg
 from contour_rl.monitor.rollouts import SCHEMA
 from contour_rl.scripts.configs import load_config
 
@@ -72,11 +71,10 @@ class Sleeper:
 
 def photos(count: int) -> Any:
     """640x480 JPEGs of about 150 kB, with 16 expressions each."""
-    texture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8))
-    texture.resize((640, 480)).save(file := io.BytesIO(), "JPEG", quality=80)
+    encoded = noisy_jpeg(np.random.default_rng(0))
     samples = scene_samples("train", 0, seed=0) * 2
     for number in range(count):
-        photo = Photo(str(number), file.getvalue() + number.to_bytes(4), 640, 480)
+        photo = Photo(str(number), encoded + number.to_bytes(4), 640, 480)
         yield [replace(sample, photo=photo) for sample in samples]
 
 

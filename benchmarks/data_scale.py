@@ -7,7 +7,6 @@ all differ.
 """
 
 import argparse
-import io
 import json
 import os
 import pickle
@@ -21,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+
+from contour_rl.data.workload import noisy_jpeg
 
 EXPRESSIONS_PER_PHOTO = {"refer": 20, "jsonl": 20, "coco": 4.6}
 OBJECTS_PER_PHOTO = {"refer": 10, "jsonl": 10, "coco": 8}
@@ -32,10 +32,9 @@ rng = np.random.default_rng(0)
 
 def write_photos(folder: Path, count: int, blank: bool) -> None:
     folder.mkdir(parents=True)
-    texture = Image.fromarray(rng.integers(0, 1 if blank else 256, (240, 320, 3), np.uint8))
-    texture.resize((640, 480)).save(file := io.BytesIO(), "JPEG", quality=80)
+    encoded = noisy_jpeg(rng, levels=1 if blank else 256)
     for number in range(count):
-        (folder / f"{number:012}.jpg").write_bytes(file.getvalue() + number.to_bytes(4))
+        (folder / f"{number:012}.jpg").write_bytes(encoded + number.to_bytes(4))
 
 
 def polygon() -> list[float]:

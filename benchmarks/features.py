@@ -87,7 +87,7 @@ def training(size: str, folder: Path) -> None:
         cases += [[CAP], [CAP, "--boxes=16", f"--side={LARGE_SIDE}", "steps=2"]]
     for case in cases:
         print("== bench", *case, flush=True)
-        subprocess.run([*COMMAND, "bench", "--size", size, *case], check=False)
+        subprocess.run([*COMMAND, "bench", "--size", size, *case], check=True)
 
 
 def sft_rate(size: str, data: Dataset, steps: int, *more: str) -> float:
@@ -200,10 +200,14 @@ def main() -> None:
     parser.add_argument("features", nargs="*", metavar="|".join(FEATURES))
     parser.add_argument("--size", choices=PHOTOS, default="small")
     options = parser.parse_args()
+    failed = []
     for feature in options.features or FEATURES:  # A process each, so that none inherits another's memory or failure.
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(feature, options.size))
         process.start()
         process.join()
+        if process.exitcode:
+            failed.append(feature)
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

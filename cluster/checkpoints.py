@@ -66,15 +66,14 @@ class Checkpoints:
             yield draft
             FORMAT.write(draft, digest=_digest(draft), summary=summary)
         self._damaged.discard(step)
-        whole = [saved for saved in self.steps() if saved not in self._damaged]
+        finished = self.steps()
+        whole = [saved for saved in finished if saved not in self._damaged]
         kept = {*whole[-KEPT:], summary["best"] and summary["best"]["step"]}
-        for old in (saved for saved in self.steps() if saved < step and saved not in kept):
+        for old in (saved for saved in finished if saved < step and saved not in kept):
             self._remove(old)
         if isinstance(self._folder, S3Path):
-            files, finished = self._folder.files(), self.steps()
-            self._folder.remove(
-                n for n in files if (match := re.match(r"step-(\d+)/", n)) and int(match[1]) not in finished
-            )
+            matches = (re.match(r"step-(\d+)/.*", name) for name in self._folder.files())
+            self._folder.remove(match[0] for match in matches if match and int(match[1]) not in finished)
 
     def _open(self, step: int) -> Checkpoint:
         folder = self._folder / f"step-{step}"
@@ -86,7 +85,7 @@ class Checkpoints:
         assert isinstance(folder, Path)
         if fields.get("digest") != _digest(folder) or "summary" not in fields:
             raise UserError("its files are not those that were saved")
-        return Checkpoint(step, folder, fields["summary"] | {"after": None})
+        return Checkpoint(step, folder, fields["summary"])
 
     def _remove(self, step: int) -> None:
         folder = self._folder / f"step-{step}"

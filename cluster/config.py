@@ -36,7 +36,7 @@ class ClusterConfig(Settings):
     gpu_memory_gb: PositiveFloat | None = None
     """The most that torch may take of a worker's GPU. Micro-batches are sized to it."""
     share_gpus: bool | None = None
-    """Whether rollouts and the learner take turns on the same GPUs. By default, only if there are too few."""
+    """Whether stage III's two sides take turns on the same GPUs. By default, only if there are too few."""
     wait_seconds: NonNegativeFloat = 600
     """How long to wait for resources that a running cluster lacks."""
     timeout_seconds: PositiveFloat = 600
@@ -63,7 +63,7 @@ class RunConfig(Settings):
     mix: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default={})
     """`mix.<set>=W` puts that set's training expressions W times into each epoch. Sets not named count once."""
     head: Head = "contour"
-    """What makes the masks: contours in the boxes of an answer, or [SSVG](ssvg.md). A model has one head."""
+    """What makes the masks: contours in the boxes of an answer, or [SSVG](ssvg.md). Stage III needs `contour`."""
     seed: NonNegativeInt = 0
     """Of the batches, the draws and any new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"

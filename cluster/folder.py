@@ -16,7 +16,7 @@ from contour_rl.cluster.config import RunConfig
 from contour_rl.cluster.locks import LOCK, FileLock, Lease
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import DRAFT, Format, write_whole
-from contour_rl.data.s3 import S3Path
+from contour_rl.data.s3 import Place, S3Path
 from contour_rl.data.scratch import Scratch
 from contour_rl.data.settings import flatten
 from contour_rl.monitor.terminal import say
@@ -24,8 +24,14 @@ from contour_rl.policy import manifest
 
 FORMAT = Format("run", "run.json", version=2)
 CONFIG, METRICS, SUMMARY, ROLLOUTS = "config.yaml", "metrics.jsonl", "summary.json", "rollouts"
+SCENES = "data"
 SHARE_SECONDS = 30
 Summary = dict[str, Any]
+
+
+def saved_config(run: Place) -> dict[str, Any]:
+    FORMAT.read(run)
+    return yaml.load((run / CONFIG).read_bytes(), yaml.CSafeLoader)
 
 
 class RunFolder(ExitStack):
@@ -99,7 +105,7 @@ class RunFolder(ExitStack):
 
     def _require_same(self, config: RunConfig, fields: Mapping[str, Any], sources: Mapping[str, str]) -> None:
         out, then = self._out, FORMAT.read(self._out)["sources"]
-        before, now = dict(flatten(yaml.safe_load((out / CONFIG).read_bytes()))), dict(flatten(fields))
+        before, now = dict(flatten(saved_config(out))), dict(flatten(fields))
         if ("stage" in before) != ("stage" in now):
             raise UserError(f"{out} holds a run of another stage: choose another out")
         mix = dict.fromkeys((key for key in before | now if key.startswith("mix.")), 1.0)

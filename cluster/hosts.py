@@ -30,7 +30,6 @@ class Unmet(UserError):
 @dataclass(eq=False)
 class Worker:
     name: str
-    seat: int
     handle: Any
     scratch: Path
     """A folder of its own, on its node."""
@@ -46,7 +45,9 @@ class Cost(NamedTuple):
 
 def costed(work: Callable[[], Any]) -> tuple[Any, Cost]:
     stopwatch.restart()
-    started, result, cuda = time.perf_counter(), work(), stopwatch.cuda()
+    started = time.perf_counter()
+    result = work()
+    cuda = stopwatch.cuda()
     return result, Cost(time.perf_counter() - started, cuda.max_memory_reserved() if cuda else 0, stopwatch.restart())
 
 
@@ -120,7 +121,7 @@ class InProcess:
 
     def spawn(self, name: str, seat: int, *, gpu: bool = True) -> Worker:
         (scratch := self._scratch / uuid.uuid4().hex).mkdir()
-        return Worker(name, seat, None, scratch)
+        return Worker(name, None, scratch)
 
     def dismiss(self, worker: Worker) -> None:
         worker.handle = None

@@ -39,8 +39,7 @@ class Journal(ExitStack):
             self._logs.append(self.enter_context(closing(log)))
         self._rollouts = RolloutLog(config.out / ROLLOUTS, step, config.monitor.rollouts_mb * 1e6)
         self._noted = -math.inf
-        every = {"eval": config.eval_every, "checkpoint": config.checkpoint_every}
-        self._display = self.enter_context(closing(StepDisplay(config.steps, every)))
+        self._display = self.enter_context(closing(StepDisplay(dict(config))))
 
     def begin(self, before: Mapping[str, float]) -> None:
         """The held-out curves start at step 0, which has no row."""

@@ -69,9 +69,7 @@ def sft(config: SftRun, *, check: bool = False, kind: type[Run] = Run) -> Summar
     if config.head == "ssvg":
         require_parser()
     if (own := read_config(config.model)).head_steps and own.head != config.head:
-        say(
-            f"This run's model will have a new {config.head} head, in the place of the {own.head} head of {config.model}."
-        )
+        say(f"This run's model gets a new {config.head} head, in the place of the {own.head} head of {config.model}.")
     config = config.model_copy(update={"architecture": settle(config.model, config.architecture)})
 
     def attempt(hosts: Hosts, plan: Plan) -> None:

@@ -62,7 +62,7 @@ class RayHosts:
         there = PlacementGroupSchedulingStrategy(seats.group, seat)
         actor = self._actor.options(num_gpus=share, scheduling_strategy=there)
         actor = actor.remote(name, self._job, self._environment | hidden, threads)
-        worker = Worker(name, seat, actor, Path())
+        worker = Worker(name, actor, Path())
         worker.node, worker.scratch, process = self._ask(worker, actor.settle.remote())
         say(f"{name.capitalize()} is process {process} on {seats.address(seat)}.")
         return worker

@@ -15,7 +15,7 @@ from contour_rl.cluster.run import Run
 from contour_rl.data.errors import UserError
 from contour_rl.data.records import Failure, Report, Score
 from contour_rl.data.tally import Tally
-from contour_rl.monitor.rollouts import by_group, to_group
+from contour_rl.monitor.rollouts import by_group, to_groups
 from contour_rl.monitor.terminal import say
 from contour_rl.reward.spec import Reward
 
@@ -77,8 +77,7 @@ class Referee:
 
     def _objection(self, reward: Reward) -> str | None:
         logged = by_group(self._recent) if self._recent else []
-        samples = self._run.feed.dataset.load(rows[0]["sample"] for rows in logged)
-        results = self._pipeline.trial(list(map(to_group, logged, samples)) or self._probe, reward)
+        results = self._pipeline.trial(to_groups(logged, self._run.feed.dataset) or self._probe, reward)
         if failure := next((result for result in results if isinstance(result, Failure)), None):
             return failure.text
         scores = [result for result in results if isinstance(result, Score)]

@@ -13,7 +13,7 @@ from contour_rl.data.store import Dataset
 from contour_rl.learner.advantages import advantages, reward_range
 from contour_rl.learner.rules import REWARD_FLOOR
 from contour_rl.monitor.pictures import disagreement_sheet
-from contour_rl.monitor.rollouts import Row, made_of, to_group
+from contour_rl.monitor.rollouts import Row, made_of, to_groups
 from contour_rl.reward.spec import Reward
 from contour_rl.reward.worker import RewardWorker
 
@@ -28,7 +28,7 @@ WHOLE_PHOTO = (0.5 + np.stack([np.cos(TURNS), np.sin(TURNS)], axis=1)).clip(0, 1
 class Rehearsal:
     def __init__(self, worker: RewardWorker, reward: Reward, logged: Sequence[list[Row]], dataset: Dataset) -> None:
         self._worker, self._reward = worker, reward
-        groups = list(map(to_group, logged, dataset.load(rows[0]["sample"] for rows in logged)))
+        groups = to_groups(logged, dataset)
         results = worker.score(groups[:HOPELESS], reward)
         if not any(isinstance(result, Score) for result in results):
             raise UserError(next(result.text for result in results if isinstance(result, Failure)))

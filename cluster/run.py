@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.feed import Feed
-from contour_rl.cluster.folder import RunFolder, Summary
+from contour_rl.cluster.folder import SCENES, RunFolder, Summary
 from contour_rl.cluster.hosts import Lost
 from contour_rl.cluster.interrupt import Stopped, deferred_signals
 from contour_rl.cluster.journal import Journal
@@ -17,7 +17,7 @@ from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.meter import Meter
 from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.errors import UserError
-from contour_rl.data.folders import staged
+from contour_rl.data.folders import remove, staged
 from contour_rl.data.generate import write_scenes
 from contour_rl.data.s3 import S3Path
 from contour_rl.data.sample import Sample
@@ -138,10 +138,10 @@ class Run(ExitStack):
         self.folder.write_summary(self.summary)
 
     def _scenes(self) -> Dataset:
-        if not ((scenes := self.config.out / "data") / DATASET.manifest).is_file():
+        if not ((scenes := self.config.out / SCENES) / DATASET.manifest).is_file():
             say(f"Generating scenes in {scenes}")
             if isinstance(scenes, S3Path):  # A killed run may have uploaded a part.
-                scenes.remove(scenes.files())
+                remove(scenes)
             write_scenes(scenes)
         return Dataset(scenes)
 

@@ -1,7 +1,6 @@
 """A plan's seats, as a Ray placement group."""
 
 import time
-from collections import Counter
 
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
@@ -42,7 +41,7 @@ class Seats:
         """An equal share of its node's cores."""
         node = self._records[self.nodes[seat]]
         cores = int(node["Labels"].get("cores") or node["Resources"]["CPU"])
-        return max(1, cores // Counter(self.nodes)[node["NodeID"]])
+        return max(1, cores // self.nodes.count(self.nodes[seat]))
 
     def lost_nodes(self) -> list[str]:
         alive = alive_nodes()

@@ -14,7 +14,7 @@ class Evaluator:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
-    def judge(self, samples: Sequence[Sample], true_boxes: bool = False) -> list[tuple[Prediction, Outcome]]:
+    def judge(self, samples: Sequence[Sample], true_boxes: bool) -> list[tuple[Prediction, Outcome]]:
         """What only pictures need stays here."""
         found = zip(samples, predict(self.policy, samples, true_boxes=true_boxes), strict=True)
         return [

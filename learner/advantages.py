@@ -35,8 +35,8 @@ def reward_range(scores: Sequence[Score], largest: Callable[[list[float]], list[
     """That of built-in terms is known. That of users' is taken from the step, whose other parts `largest` adds."""
     users = np.concatenate([np.zeros(0), *(score.from_users for score in scores)])
     known = max((score.known_range for score in scores), default=0.0)
-    high, depth, known = largest([users.max(initial=-np.inf), -users.min(initial=np.inf), known])
-    return known + max(high + depth, RESIDUE * max(high, depth), 1e-30)
+    high, minus_low, known = largest([users.max(initial=-np.inf), -users.min(initial=np.inf), known])
+    return known + max(high + minus_low, RESIDUE * max(high, minus_low), 1e-30)
 
 
 def advantages(group: Group, score: Score, estimator: Estimator, scale: float = 1.0, rule: Rule = dect) -> Advantages:
@@ -50,7 +50,7 @@ def advantages(group: Group, score: Score, estimator: Estimator, scale: float = 
 
     said = rule(scored)
     parts: list[Any] = [*said] if isinstance(said, tuple) else [said]
-    overall, by_box, actions, *_ = [*parts, None, None]
+    overall, by_box, actions = [*parts, None, None][:3]
     overall = _checked(overall, score.rewards.shape)
     by_box = overall.repeat(list(map(len, per_box))) if by_box is None else _checked(by_box, counts.shape)
     actions = action_advantages(scored, by_box) if actions is None else _checked(actions, real.shape)

@@ -16,18 +16,18 @@ from contour_rl.monitor.overlays import INKS, Objects, draw_outlines
 from contour_rl.monitor.rollouts import Row
 
 TILE, CAPTION, GAP = 224, 36, 6
-COLUMNS, STEPS_SHOWN, ROLLOUTS_SHOWN = 6, 5, 8
+COLUMNS, EXAMPLES, STEPS_SHOWN, ROLLOUTS_SHOWN = 6, 6, 5, 8
 MATCH_INK = (40, 110, 255)
 DARKEST = 0.15
 
 Tile = tuple[Image.Image, str]
 
 
-def pick_examples(dataset: Dataset, numbers: np.ndarray, count: int = 6) -> list[Sample]:
+def pick_examples(dataset: Dataset, numbers: np.ndarray) -> list[Sample]:
     """The first expression with a target, from each of the first photos. They are not chosen by the result."""
     targeted = numbers[dataset.target_counts[numbers] > 0]
     _, firsts = np.unique(dataset.photo_of[targeted], return_index=True)
-    return dataset.load(targeted[firsts[:count]])
+    return dataset.load(targeted[firsts[:EXAMPLES]])
 
 
 def sample_sheet(samples: Sequence[Sample]) -> Image.Image:

@@ -16,6 +16,7 @@ from contour_rl.data.folders import delete, sizes_in, write_whole
 from contour_rl.data.records import Contours, Group, Rollout, Score
 from contour_rl.data.s3 import Place
 from contour_rl.data.sample import Sample
+from contour_rl.data.store import Dataset
 
 LISTS = pa.list_(pa.list_(pa.float32()))
 SCHEMA = pa.schema(
@@ -57,8 +58,12 @@ def by_group(table: pa.Table) -> list[list[Row]]:
     return [list(rows) for _, rows in groupby(table.to_pylist(), key=lambda row: (row["step"], row["slot"]))]
 
 
-def to_group(rows: Sequence[Row], sample: Sample) -> Group:
+def to_groups(logged: Sequence[Sequence[Row]], dataset: Dataset) -> list[Group]:
     """With all that a reward reads, and nothing that a learner needs."""
+    return list(map(_to_group, logged, dataset.load(rows[0]["sample"] for rows in logged)))
+
+
+def _to_group(rows: Sequence[Row], sample: Sample) -> Group:
     boxes = (np.reshape(row["boxes"], (-1, 4)) / sample.scale for row in rows)
     calm, sampled = (
         [np.reshape(ring, (-1, 2)) / sample.scale[:2] for row in rows for ring in row[column]]
@@ -104,7 +109,8 @@ class RolloutLog:
             self._drop(name)
 
     def write(self, table: pa.Table) -> None:
-        self._tables += [table] * bool(len(table) and self._max_bytes)
+        if len(table) and self._max_bytes:
+            self._tables.append(table)
         full = sum(own.nbytes for own in self._tables) > self._max_bytes / 4
         if full or time.monotonic() - self._flushed > FILE_SECONDS:
             self.flush()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 RECENT_STEPS = 20
 STAGES = {
@@ -33,8 +34,9 @@ class Status:
     bottleneck: str
 
 
-def summarise(rows: Sequence[Figures], steps: int, every: Mapping[str, int]) -> Status:
-    """`every` gives the steps between evaluations and between saves, over which their time is spread."""
+def summarise(rows: Sequence[Figures], config: Mapping[str, Any]) -> Status:
+    """The time of an evaluation or a save is spread over the steps between two."""
+    steps, every = config["steps"], {stage: config[f"{stage}_every"] for stage in ("eval", "checkpoint")}
     recent = rows[-RECENT_STEPS:]
     wall = sum(row["time/step_s"] for row in recent)
     figures = {name: value for row in rows for name, value in row.items() if name == "held_out/giou"}

@@ -41,8 +41,10 @@ class ContourConfig(Settings):
     """Whether each cycle observes anew, or the later ones reuse what the first saw. An ablation."""
     routing: bool = True
     """Whether a router picks the block that each layer reads, or all read the last. An ablation."""
+    prior_steps: PositiveInt = 1000
+    """Supervised steps over which the router's prior fades. For the first quarter of them it fixes every route."""
     tower_patches: bool = False
-    """Whether the U-Net also reads the tower's own patches, four to an image token. A pretrained tower's help."""
+    """Whether the U-Net also reads the tower's own patches, four to an image token. For a pretrained tower."""
     roi_side: PositiveInt = 7
     """The side of the grid of samples over the box."""
     layers: PositiveInt = 6
@@ -70,8 +72,6 @@ class SsvgConfig(Settings):
     """Of their attention."""
     layers: PositiveInt = 6
     """Of the fusion transformer."""
-    upsampling: int = Field(default=4, ge=1, le=16)
-    """Cells of the mask along each side of an image token."""
     stem: tuple[PositiveInt, ...] = ()
     """Channels of convolutions over the photo, whose output is added to the grid. For a tower with no pretraining."""
     refine: bool = True
@@ -117,7 +117,8 @@ class ModelConfig(Architecture):
     def trained_sizes(self) -> tuple[str, ...]:
         """The beginnings of the keys of `Architecture` that the model has been trained with."""
         canvas = ("contour.max_canvas", "contour.levels") if self.ssvg.stem else ()
-        return ("lora", "max_patches") * self.has_adapter + (self.head, *canvas) * (self.head_steps > 0)
+        adapter = ("lora", "max_patches") if self.has_adapter else ()
+        return (*adapter, self.head, *canvas) if self.head_steps else adapter
 
 
 TINY_CONFIG = ModelConfig(

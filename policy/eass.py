@@ -15,7 +15,7 @@ from contour_rl.policy.rings import Rings
 
 PROFILE_REACH = 0.25
 DESCRIPTOR_SIZE = 7
-PRIOR_STRENGTH, PRIOR_WIDTH, PRIOR_STEPS = 4.0, 0.25, 1000
+PRIOR_STRENGTH, PRIOR_WIDTH = 4.0, 0.25
 
 
 class NormalSampler(nn.Module):
@@ -72,7 +72,7 @@ class Router(nn.Module):
 
     def __init__(self, config: ContourConfig, language_width: int, blocks: int) -> None:
         super().__init__()
-        self.layers = config.layers
+        self.layers, self.prior_steps = config.layers, config.prior_steps
         slots, width = config.cycles * config.layers, config.router_width
         self.norm = nn.LayerNorm(language_width)
         self.block_embedding = nn.Parameter(0.02 * torch.randn(blocks, language_width))
@@ -86,7 +86,7 @@ class Router(nn.Module):
         states = self.norm(readout.expression_states)
         keys = self.key(masked_mean(states, readout.expression_mask[:, None]) + self.block_embedding)
         keys = take(F.normalize(keys.float(), dim=-1), readout.query_of)
-        return Candidates(keys, [slot(states) for slot in self.slot_mlps], readout.query_of)
+        return Candidates(keys, [slot(states).float() for slot in self.slot_mlps], readout.query_of)
 
     def forward(
         self, candidates: Candidates, descriptor: Tensor, cycle: int, supervised_steps: int, routes: Tensor | None
@@ -107,5 +107,5 @@ class Router(nn.Module):
     def _prior(self, supervised_steps: int) -> Tensor:
         """Early slots lean to early blocks, until a cosine takes the prior away."""
         slot, block = (torch.linspace(0, 1, len(p), device=p.device) for p in (self.slot_query, self.block_embedding))
-        fade = (1 + math.cos(math.pi * min(1, supervised_steps / PRIOR_STEPS))) / 2
+        fade = (1 + math.cos(math.pi * min(1, supervised_steps / self.prior_steps))) / 2
         return fade * PRIOR_STRENGTH * torch.exp(-((slot[:, None] - block) / PRIOR_WIDTH).square() / 2)

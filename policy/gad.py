@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import Attention, feed_forward, linear, mlp, take
+from contour_rl.policy.layers import Attention, feed_forward, linear, mlp, projection, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings, grid_points
@@ -55,7 +55,7 @@ class ActionDecoder(nn.Module):
         self.arc = mlp(2 * HARMONICS, width, width)
         self.cycle = nn.Parameter(0.02 * torch.randn(config.cycles, width))
         self.arc_bias = nn.Parameter(torch.zeros(ARC_BUCKETS, config.heads))
-        self.instance = nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width))
+        self.instance = projection(language_width, width)
         self.relation = mlp(5, width, width)
         self.roi = nn.Linear(config.channels, width)
         self.roi_place = nn.Parameter(0.2 * torch.randn(config.roi_side**2, width))
@@ -76,7 +76,7 @@ class ActionDecoder(nn.Module):
         bias = take(self.arc_bias, arc_buckets(rings.index, lengths, self.config.max_vertices)).permute(0, 3, 1, 2)
         bias = bias.masked_fill((rings.index >= lengths[:, None])[:, None, None], -torch.inf)
         return Surroundings(
-            arcs=take(self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)), kind),
+            arcs=take(self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)).float(), kind),
             ring_bias=take(bias, kind),
             memory=self.memory_norm(torch.cat([roi, family], dim=1)),
             memory_mask=F.pad(readout.siblings >= 0, (roi.shape[1], 0), value=True)[:, None, None],

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`. The backward pass of plain indexing adds in no fixed order, so runs would not repeat exactly."""
+    """`table[index]`. The backward pass of plain indexing adds in no fixed order, so CPU runs would not repeat."""
     return table.index_select(0, index.flatten() % len(table)).unflatten(0, index.shape)
 
 
@@ -55,6 +55,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -
 def mlp(inputs: int, hidden: int, outputs: int, *, silent: bool = False) -> nn.Sequential:
     """A `silent` one gives zero until it is trained."""
     return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), linear(hidden, outputs, silent=silent))
+
+
+def projection(inputs: int, outputs: int) -> nn.Sequential:
+    """How a head takes in the VLIM's states, whose scale differs from block to block."""
+    return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, outputs))
 
 
 def linear(inputs: int, outputs: int, *, silent: bool = False) -> nn.Linear:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
+from contour_rl.policy.layers import projection
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.views import MERGE, View, normalise
 
@@ -93,10 +94,8 @@ class PixelFeatures(nn.Module):
             nn.Sequential(_block(width, width, stride=2 if level else 1), _block(width, width))
             for level in range(config.levels)
         )
-        self.grid = nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width))
-        self.patches = (
-            nn.Sequential(nn.LayerNorm(patch_width), nn.Linear(patch_width, width)) if config.tower_patches else None
-        )
+        self.grid = projection(language_width, width)
+        self.patches = projection(patch_width, width) if config.tower_patches else None
         self.up = nn.ModuleList(nn.Sequential(_block(width, width), _block(width, width)) for _ in range(config.levels))
         self.residual = nn.ModuleList(_block(width, width) for _ in range(2))
         self.norm = PixelNorm(width)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from contour_rl.data.answers import MIN_SIDE
 from contour_rl.policy.config import SsvgConfig
 from contour_rl.policy.grids import Grids, Places
-from contour_rl.policy.layers import Attention, Encoder, masked_mean, mlp
+from contour_rl.policy.layers import Attention, Encoder, masked_mean, mlp, projection
 from contour_rl.policy.phrases import Phrases
 from contour_rl.policy.pixels import ShapeFeatures
 from contour_rl.policy.views import View
@@ -20,6 +20,8 @@ from contour_rl.policy.vscv import Verifier
 WORD_PLACES = 64
 """Later tokens share the last."""
 
+UPSAMPLING = 4
+"""Cells of the mask along each side of an image token."""
 MASK_PRIOR = -2.0
 """Most of a photo is ground."""
 
@@ -58,9 +60,7 @@ class SsvgHead(nn.Module):
     def __init__(self, config: SsvgConfig, language_width: int, supervised_steps: int) -> None:
         super().__init__()
         self.config, self.supervised_steps, width = config, supervised_steps, config.width
-        self.visual, self.text = (
-            nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width)) for _ in range(2)
-        )
+        self.visual, self.text = projection(language_width, width), projection(language_width, width)
         self.shapes = ShapeFeatures(config.stem, width) if config.stem else None
         self.refinement = Refinement(width) if config.refine else None
         self.queries = nn.Parameter(0.5 * torch.randn(2, width))
@@ -70,7 +70,7 @@ class SsvgHead(nn.Module):
         self.fusion = Encoder(width, config.heads, config.layers)
         self.box = nn.Sequential(mlp(width, width, width), nn.GELU(), nn.Linear(width, 4))
         self.mask_query = mlp(width, width, width // 4)
-        self.upsample = mlp(width, width, config.upsampling**2 * (width // 4))
+        self.upsample = mlp(width, width, UPSAMPLING**2 * (width // 4))
         self.verifier = Verifier(config, language_width) if config.verify else None
 
     def refine(self, images: Sequence[Tensor], views: Sequence[View], rows: Sequence[int], phrases: Phrases) -> Refined:
@@ -93,7 +93,7 @@ class SsvgHead(nn.Module):
         real = F.pad(torch.cat([phrases.real, grids.real], dim=1), (2, 0), value=True)
         fused = self.fusion(torch.cat(parts, dim=1), real)
 
-        cells = self.upsample(fused[:, -grids.real.shape[1] :]).unflatten(-1, (self.config.upsampling**2, -1))
+        cells = self.upsample(fused[:, -grids.real.shape[1] :]).unflatten(-1, (UPSAMPLING**2, -1))
         logits = (cells * self.mask_query(fused[:, 1])[:, None, None]).sum(dim=-1).float() + MASK_PRIOR
         with torch.autocast(words.device.type, enabled=False):
             centre, size = self.box(fused[:, 0].float()).sigmoid().chunk(2, dim=-1)
@@ -101,7 +101,7 @@ class SsvgHead(nn.Module):
 
     def to_picture(self, cells: Tensor, grid: tuple[int, int]) -> Tensor:
         """One expression's [image tokens, cells] as [height, width]."""
-        return F.pixel_shuffle(cells[: math.prod(grid)].T.unflatten(1, grid), self.config.upsampling)[0]
+        return F.pixel_shuffle(cells[: math.prod(grid)].T.unflatten(1, grid), UPSAMPLING)[0]
 
     def to_cells(self, picture: Tensor) -> Tensor:
-        return F.pixel_unshuffle(picture[None], self.config.upsampling).flatten(1).T
+        return F.pixel_unshuffle(picture[None], UPSAMPLING).flatten(1).T

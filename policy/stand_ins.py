@@ -37,6 +37,7 @@ SIZES = {
             stem=(16,),
             channels=48,
             tower_patches=True,
+            prior_steps=60,
             roi_side=5,
             layers=3,
             width=96,

@@ -100,8 +100,7 @@ class Stored:
             elif (shape := self._files[name].get_slice(name).get_shape()) != slots[name].shape:
                 faults.append(f"the tensor {name} has the shape {shape}, and the model needs {slots[name].shape}")
         if faults:
-            raise UserError(
-                f"{self.path}: {'; '.join(faults[:3])}" + f"; and {len(faults) - 3} more" * (len(faults) > 3)
-            )
+            more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+            raise UserError(f"{self.path}: {'; '.join(faults[:3])}{more}")
         for name, slot in slots.items():
             slot.write(self._files[name].get_tensor(name))

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Dinov2Config, Dinov2Model, Kimi_K25VisionConfig, Kimi_K25VisionModel
+from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from contour_rl.data.errors import UserError
 from contour_rl.policy.layers import attend
 from contour_rl.policy.tensors import Slots, slots_of
-from contour_rl.policy.views import normalise
+from contour_rl.policy.views import MERGE, normalise
 
 AttentionInterface.register("contour_rl", lambda _, *parts, **__: (attend(*parts).transpose(1, 2).contiguous(), None))
 
@@ -37,9 +38,10 @@ class MoonVit(nn.Module):
         config = Kimi_K25VisionConfig(**fields)
         if config.pos_emb_height != config.pos_emb_width:
             raise UserError("the tower's table of positions must be square: transformers misreads any other")
+        if list(config.merge_kernel_size) != [MERGE, MERGE]:
+            raise UserError(f"the tower must merge {MERGE}x{MERGE} patches into a token")
         self.model = Kimi_K25VisionModel._from_config(config, dtype=dtype, attn_implementation="sdpa")
         self.patch: int = config.patch_size
-        self.merge: int = config.merge_kernel_size[0]
 
     def forward(self, pictures: Sequence[Tensor]) -> list[Tensor]:
         """From uint8 [height, width, 3] to [tokens, merged width]."""
@@ -47,7 +49,7 @@ class MoonVit(nn.Module):
         patches = normalise(torch.cat([grid.flatten(0, 1) for grid in grids]))
         shapes = torch.tensor([(1, *grid.shape[:2]) for grid in grids], device=patches.device)
         tokens = self.model(patches.to(self.model.dtype), shapes).pooler_output.flatten(1)
-        return list(tokens.split([grid.shape[:2].numel() // self.merge**2 for grid in grids]))
+        return list(tokens.split([grid.shape[:2].numel() // MERGE**2 for grid in grids]))
 
     def slots(self) -> Slots:
         def arrange(name: str, weight: Tensor) -> Tensor:
@@ -60,7 +62,6 @@ class MoonVit(nn.Module):
 
 
 class Dino(nn.Module):
-    MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     PUBLISHED_NAMES: ClassVar = {
         r"attention\.q_proj": "attention.attention.query",
         r"attention\.k_proj": "attention.attention.key",
@@ -75,7 +76,6 @@ class Dino(nn.Module):
         config = Dinov2Config.from_dict(dict(published))
         self.model = Dinov2Model._from_config(config, dtype=dtype, attn_implementation="contour_rl")
         self.patch: int = config.patch_size
-        self.merge = 2
 
     def forward(self, pictures: Sequence[Tensor]) -> list[Tensor]:
         return [self._tokens(picture) for picture in pictures]
@@ -84,11 +84,11 @@ class Dino(nn.Module):
         return slots_of(self.model, self.PUBLISHED_NAMES)
 
     def _tokens(self, picture: Tensor) -> Tensor:
-        mean, deviation = torch.tensor([self.MEAN, self.DEVIATION], device=picture.device)
+        mean, deviation = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD], device=picture.device)
         pixels = ((picture / 255 - mean) / deviation).permute(2, 0, 1)
         patches = self.model(pixels[None].to(self.model.dtype)).last_hidden_state[0, 1:]
-        rows, columns = (side // self.patch // self.merge for side in picture.shape[:2])
-        return patches.view(rows, self.merge, columns, self.merge, -1).transpose(1, 2).reshape(rows * columns, -1)
+        rows, columns = (side // self.patch // MERGE for side in picture.shape[:2])
+        return patches.view(rows, MERGE, columns, MERGE, -1).transpose(1, 2).reshape(rows * columns, -1)
 
 
 def build_tower(published: dict[str, Any], dtype: torch.dtype) -> MoonVit | Dino:

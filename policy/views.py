@@ -48,18 +48,17 @@ class Patcher:
     """LocateAnything's preprocessing: shrink to the limit on patches, then stretch to whole image tokens."""
 
     patch: int
-    merge: int
     max_patches: int
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """Rows and columns of image tokens."""
-        token, longest = self.patch * self.merge, MAX_GRID_SIDE // self.merge
+        token, longest = self.patch * MERGE, MAX_GRID_SIDE // MERGE
         columns, rows = (min(math.ceil(side / token), longest) for side in self._shrunk(width, height))
         return rows, columns
 
     def fit(self, image: Image.Image) -> Tensor:
         """The tower's input, uint8 [height, width, 3]."""
-        height, width = (side * self.merge * self.patch for side in self.grid(*image.size))
+        height, width = (side * MERGE * self.patch for side in self.grid(*image.size))
         return torch.from_numpy(np.array(_resize(_resize(image, *self._shrunk(*image.size)), width, height)))
 
     def _shrunk(self, width: int, height: int) -> tuple[int, int]:

@@ -64,9 +64,9 @@ class Vlim(nn.Module):
         self.language.tie_weights()
         self.embedding_shifts = nn.ParameterList()
         self.width: int = text.hidden_size
-        self.patcher = views.Patcher(self.tower.patch, self.tower.merge, config.max_patches)
+        self.patcher = views.Patcher(self.tower.patch, config.max_patches)
         self.patch_width: int = self.tower.model.config.hidden_size
-        merged = self.patch_width * self.tower.merge**2
+        merged = self.patch_width * views.MERGE**2
         self.projector = nn.Sequential(
             nn.LayerNorm(merged), nn.Linear(merged, self.width), nn.GELU(), nn.Linear(self.width, self.width)
         )

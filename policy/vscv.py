@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from contour_rl.policy.config import SsvgConfig
 from contour_rl.policy.grids import Grids
-from contour_rl.policy.layers import Attention, Encoder, masked_mean
+from contour_rl.policy.layers import Attention, Encoder, masked_mean, projection
 from contour_rl.policy.phrases import Phrases
 from contour_rl.policy.rings import grid_points
 
@@ -19,7 +19,7 @@ class Verifier(nn.Module):
     def __init__(self, config: SsvgConfig, language_width: int) -> None:
         super().__init__()
         width = config.width
-        self.text = nn.Sequential(nn.LayerNorm(language_width), nn.Linear(language_width, width))
+        self.text = projection(language_width, width)
         self.place_embedding = nn.Parameter(0.1 * torch.randn(ROI_SIDE**2 + 1, width))
         self.no_context = nn.Parameter(torch.randn(width))
         self.read_box = Attention(width, config.heads)

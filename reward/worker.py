@@ -75,15 +75,12 @@ class RewardWorker:
             theirs = child.ask(group.without_actions(), self._rings(group))
         if isinstance(theirs, Failure):
             return theirs
-        return [
-            theirs.pop(0)
-            if term.where
-            else [[ask(self._function(term), v) for v in own] for own in views[: 2 - self._by_vertex(term)]]
-            for term in reward.terms
-        ]
+        return [theirs.pop(0) if term.where else self._ask_built_in(term, views) for term in reward.terms]
 
-    def _function(self, term: Code) -> Callable[[RolloutView], Any]:
-        return self._verifier if term == VSCV else builtin.FUNCTIONS[term.name]
+    def _ask_built_in(self, term: Code, views: list[list[RolloutView]]) -> list[list[Verdict]]:
+        """Gains by vertex need no masks of the sampled contours."""
+        function = self._verifier if term == VSCV else builtin.FUNCTIONS[term.name]
+        return [[ask(function, view) for view in own] for own in (views[:1] if self._by_vertex(term) else views)]
 
     @cached_property
     def _verifier(self) -> Callable[[RolloutView], Any]:
@@ -115,10 +112,8 @@ class RewardWorker:
             for number, (verdict, span) in enumerate(zip(rewarded, spans, strict=True)):
                 if verdict.qualities is not None:
                     found = next(solved[index])
-                    verdict, plans[index, span] = (
-                        replace(verdict, score=found.reward, credits=found.credits),
-                        found.plan,
-                    )
+                    verdict = replace(verdict, score=found.reward, credits=found.credits)
+                    plans[index, span] = found.plan
                 terms[number, index] = verdict.score
                 credits[span] += 0 if verdict.credits is None else weight * verdict.credits
                 if compared:

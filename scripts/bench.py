@@ -45,6 +45,7 @@ def bench(size: str, boxes: int, side: int, overrides: Sequence[str], as_json: b
         settings = {"out": scratch.path / "run", "data": scratch.path / "data", "model": f"random-{size}-{boxes}"}
         settings |= {"steps": STEPS[size], "groups_per_step": 16, "expressions_per_image": 1, "cluster.address": "none"}
         settings |= {"grpo.advantage": "contour_rl.cluster.baseline:never_zero", "monitor.picture_every": 0}
+        settings |= {"eval_split": "val"}
         found = _measure(
             load_config(TrainRun, size, [*(f"{k}={v}" for k, v in settings.items()), *overrides]), boxes, side
         )
@@ -68,7 +69,7 @@ def _measure(config: TrainRun, boxes: int, side: int) -> dict[str, Any]:
     photos = list(workload.photos(count, config.expressions_per_image, boxes, side))
     write_dataset(config.data, [*photos, *workload.photos(1, 1, split="val")])
     started = time.perf_counter()
-    loops.train(config.model_copy(update={"eval_split": "val"}), kind=TimedRun)
+    loops.train(config, kind=TimedRun)
     wall, host = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     rows = list(map(json.loads, (config.out / METRICS).read_bytes().splitlines()))
     for row in rows:

@@ -39,7 +39,7 @@ def evaluate(
 ) -> None:
     from contour_rl.cluster import evaluation
 
-    require_head(checkpoint, dataset, contours_for="--true-boxes" * true_boxes)
+    require_head(checkpoint, dataset, contours_for="--true-boxes" if true_boxes else "")
     data = Dataset(dataset)
     splits, numbers = _select(data, split)
     _require_usable(out)
@@ -105,7 +105,7 @@ def _require_usable(out: Place | None) -> None:
 def _present(report: Report, asked: Sequence[str], notes: Sequence[str], as_json: bool) -> None:
     metrics = report.metrics()
     if as_json:
-        print(json.dumps(metrics[asked[0]] if list(metrics) == list(asked) == asked[:1] else metrics))
+        print(json.dumps(metrics[asked[0]] if len(asked) == 1 and asked[0] in metrics else metrics))
     else:
         (print_metrics if len(metrics) == 1 else print_splits)(metrics)
     for note in notes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from contour_rl.cluster.config import TrainRun
-from contour_rl.cluster.folder import CONFIG, FORMAT, ROLLOUTS
+from contour_rl.cluster.folder import FORMAT, ROLLOUTS, SCENES, saved_config
 from contour_rl.cluster.locks import is_held
 from contour_rl.cluster.rewards import Requests
 from contour_rl.data.errors import UserError
@@ -29,15 +29,18 @@ def set_(run: Place, spec: str) -> None:
     name = requests.post(_captured(spec))
     if is_held(run):
         say("Waiting for the run to end its step and try the reward. Ctrl-C leaves the request standing.")
-    while (running := is_held(run), answer := requests.collect(name))[1] is None:
+    while True:
+        running = is_held(run)  # Asked first, since a run may answer and then end.
+        if answer := requests.collect(name):
+            break
         if not running:
             print_line(f"{run} is not running. It will try this reward when it is resumed.")
             return
         time.sleep(0.3)
-    assert answer is not None
-    if not answer[0]:
-        raise UserError(answer[1])
-    print_line(answer[1])
+    accepted, text = answer
+    if not accepted:
+        raise UserError(text)
+    print_line(text)
 
 
 def try_(run: Place, spec: str, groups: int, verifier: str | None, out: Path | None, as_json: bool) -> None:
@@ -53,7 +56,7 @@ def try_(run: Place, spec: str, groups: int, verifier: str | None, out: Path | N
 
     if not (logged := read_newest(run / ROLLOUTS, groups)):
         raise UserError(f"{run} has logged no rollouts yet")
-    dataset = Dataset(config.data or run / "data")
+    dataset = Dataset(config.data or run / SCENES)
     if config.data and dataset.digest != FORMAT.read(run)["sources"]["data"]:
         raise UserError(f"{config.data} no longer holds the data of {run}")
     with closing(RewardWorker(scoring, config.grpo.estimator)) as worker:
@@ -72,10 +75,7 @@ def try_(run: Place, spec: str, groups: int, verifier: str | None, out: Path | N
 
 
 def _config_of(run: Place) -> TrainRun:
-    import yaml
-
-    FORMAT.read(run)
-    if "stage" in (fields := yaml.safe_load((run / CONFIG).read_bytes())):
+    if "stage" in (fields := saved_config(run)):
         raise UserError(f"{run} is a supervised stage, which has no reward")
     return TrainRun.model_validate(fields)
 
@@ -91,7 +91,7 @@ def _print(found: dict[str, Any], old: list[np.ndarray], new: list[np.ndarray]) 
     def both(key: str, form: str = "{:.3g}") -> list[str]:
         return [form.format(found[side][key]) if key in found[side] else "" for side in ("logged", "new")]
 
-    rows = [[key, *both(key)] for key in ("mean", "lowest", "lower quartile", "median", "upper quartile", "highest")]
+    rows = [[key, *both(key)] for key in found["new"] if not key.endswith("signal")]
     rows.append(["lowest to highest", *(_histogram(np.concatenate(side)) for side in (old, new))])
     rows += [[f"groups with a {key}", *both(key, "{:.0%}")] for key in ("grounding signal", "contour signal")]
     print_table([f"{found['groups']} groups, steps {found['steps'][0]} to {found['steps'][1]}", "logged", "new"], rows)

@@ -3,9 +3,7 @@
 import json
 from dataclasses import asdict
 
-import yaml
-
-from contour_rl.cluster.folder import CONFIG, FORMAT, METRICS, SUMMARY
+from contour_rl.cluster.folder import METRICS, SUMMARY, saved_config
 from contour_rl.cluster.locks import is_held
 from contour_rl.data.folders import read_json
 from contour_rl.data.s3 import Place
@@ -15,14 +13,12 @@ from contour_rl.monitor.terminal import RESULTS, print_line
 
 
 def status(run: Place, as_json: bool) -> None:
-    FORMAT.read(run)
-    config = yaml.load((run / CONFIG).read_bytes(), yaml.CSafeLoader)
+    config = saved_config(run)
     summary = read_json(run / SUMMARY) if (run / SUMMARY).is_file() else {}
     state = "running" if is_held(run) else "finished" if summary.get("after") else "stopped"
     lines = (run / METRICS).read_bytes().split(b"\n")[:-1] if (run / METRICS).is_file() else []
     rows = list(map(json.loads, lines[-REMEMBERED_STEPS:]))
-    every = {"eval": config["eval_every"], "checkpoint": config["checkpoint_every"]}
-    found = summarise(rows, config["steps"], every) if rows else None
+    found = summarise(rows, config) if rows else None
     if as_json:
         print(json.dumps({"state": state, **(asdict(found) if found else {"step": 0}), "summary": summary}))
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from contour_rl.cluster.config import SftRun, TrainRun
+from contour_rl.cluster.folder import SCENES
 from contour_rl.data.folders import remove
 from contour_rl.data.s3 import Place, place
 from contour_rl.scripts.configs import Config, load_config
@@ -31,7 +32,7 @@ def train(config: str, overrides: Sequence[str], check: bool = False) -> None:
     _report(run.out, loops.train(run))
     from contour_rl.data.store import Dataset, is_training
 
-    data = run.data or run.out / "data"
+    data = run.data or run.out / SCENES
     if run.eval_split:
         print(f"Next: contour-rl eval {shown(run.out / 'final')} {shown(data)} --split {shlex.quote(run.eval_split)}")
     elif all(map(is_training, Dataset(data).splits)):

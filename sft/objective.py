@@ -73,6 +73,12 @@ class Tuning:
     def frozen(self, step: int) -> set[str]:
         return {"vlim"} if self._trains_head and step > self.config.vlim_steps else set()
 
+    def begin(self, step: int, batch: Sequence[Chunk]) -> list[tuple[Sample, np.random.Generator]]:
+        """This rank's samples, each with the random stream of its slot."""
+        self._trains_vlim = not self.frozen(step)
+        slots = (pair for chunk in batch for pair in enumerate(chunk.samples, chunk.first_slot))
+        return [(sample, stream("lesson", self.seed, step, slot)) for slot, sample in slots]
+
     def reach(self, step: int) -> None:
         if self._trains_head:
             self.policy.head.supervised_steps = self._earlier_steps + step
@@ -82,10 +88,9 @@ class Supervised(Tuning):
     """Cross-entropy is a mean over the step's decisions, and the other terms over its instances."""
 
     def prepare(self, step: int, batch: Sequence[Chunk], tally: Tally) -> list[Lesson]:
-        self._trains_vlim = not self.frozen(step)
         lessons = []
-        for slot, sample in (pair for chunk in batch for pair in enumerate(chunk.samples, chunk.first_slot)):
-            (answer,), rng = true_answers(sample), stream("lesson", self.seed, step, slot)
+        for sample, rng in self.begin(step, batch):
+            (answer,) = true_answers(sample)
             boxes = jitter(answers.to_boxes(answer), (step - 1) / self.config.jitter_steps, rng)
             lessons.append(Lesson(sample, [answer], boxes, int(rng.integers(2**63))))
         device = self.policy.device

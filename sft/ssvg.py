@@ -14,7 +14,6 @@ from contour_rl.data import masks
 from contour_rl.data.answers import REFUSAL, Answer
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import Sample, parses_of
-from contour_rl.data.seeds import stream
 from contour_rl.data.stopwatch import lap
 from contour_rl.data.syntax import Parse
 from contour_rl.data.tally import Tally
@@ -23,6 +22,7 @@ from contour_rl.policy.device import gather_from_ranks
 from contour_rl.policy.layers import dropout
 from contour_rl.policy.packing import Query
 from contour_rl.policy.phrases import Phrases, tokens_of
+from contour_rl.policy.ssvg import UPSAMPLING
 from contour_rl.sft.objective import Tuning, weighted
 
 MASK_WEIGHTS = {"focal": 1.0, "dice": 1.0}
@@ -48,11 +48,10 @@ class Ssvg(Tuning):
 
     def prepare(self, step: int, batch: Sequence[Chunk], tally: Tally) -> list[Lesson]:
         """The negatives are the whole step's, so they don't depend on how it is split."""
-        self._trains_vlim, vlim = not self.frozen(step), self.policy.vlim
-        slots = [pair for chunk in batch for pair in enumerate(chunk.samples, chunk.first_slot)]
+        drawn, vlim = self.begin(step, batch), self.policy.vlim
+        parses = parses_of([sample for sample, _ in drawn])
         lessons = [
-            Lesson(sample, parse, int(stream("lesson", self.seed, step, slot).integers(2**63)))
-            for (slot, sample), parse in zip(slots, parses_of([sample for _, sample in slots]), strict=True)
+            Lesson(sample, parse, int(rng.integers(2**63))) for (sample, rng), parse in zip(drawn, parses, strict=True)
         ]
         own = [(one.parse.lemma, self._subject_ids(one), bool(one.sample.targets)) for one in lessons]
         self._lemmas, ids, targeted = zip(*gather_from_ranks(own), strict=True)
@@ -93,14 +92,12 @@ class Ssvg(Tuning):
 
     def _coverage(self, sample: Sample, grid: tuple[int, int]) -> Tensor:
         """The share of each of the head's cells that the targets cover."""
-        size, scale = (sample.photo.width, sample.photo.height), self.policy.ssvg.config.upsampling
-        drawn = masks.union(sample.masks if self.stage == 2 else [], *size[::-1])
+        drawn = masks.union(sample.masks if self.stage == 2 else [], sample.photo.height, sample.photo.width)
         picture = Image.fromarray(masks.decode(drawn) * np.uint8(255))
         for target in sample.targets if self.stage == 1 else ():
-            ImageDraw.Draw(picture := picture.copy()).rectangle(target.box, fill=255)
-        return (
-            torch.from_numpy(np.array(picture.resize((grid[1] * scale, grid[0] * scale), Image.Resampling.BOX))) / 255
-        )
+            ImageDraw.Draw(picture).rectangle(target.box, fill=255)
+        cells = picture.resize((grid[1] * UPSAMPLING, grid[0] * UPSAMPLING), Image.Resampling.BOX)
+        return torch.from_numpy(np.array(cells)) / 255
 
 
 def mask_terms(logits: Tensor, truth: Tensor, real: Tensor) -> dict[str, Tensor]:
@@ -120,11 +117,10 @@ def box_terms(boxes: Tensor, wanted: Tensor) -> dict[str, Tensor]:
 
     (low, high), (true_low, true_high) = boxes.chunk(2, dim=-1), wanted.chunk(2, dim=-1)
     both = area(low.maximum(true_low), high.minimum(true_high))
-    either, hull = (
-        area(low, high) + area(true_low, true_high) - both,
-        area(low.minimum(true_low), high.maximum(true_high)),
-    )
-    return {"box_l1": (boxes - wanted).abs().sum(dim=-1), "box_giou": 2 - both / either - either / hull}
+    either = area(low, high) + area(true_low, true_high) - both
+    hull = area(low.minimum(true_low), high.maximum(true_high))
+    giou = both / either - (hull - either) / hull
+    return {"box_l1": (boxes - wanted).abs().sum(dim=-1), "box_giou": 1 - giou}
 
 
 def verification(rebuilt: Tensor, phrases: Phrases, subjects: Tensor, differs: np.ndarray) -> Tensor:

@@ -41,21 +41,22 @@ def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int, parts: s
     centres, sizes, goals = (tensor.cpu().numpy().copy() for tensor in (rings.centre, rings.size, rings.ellipse()))
     regions, distances = [], []
     for truth, centre, size, goal, count in zip(truths, centres, sizes, goals, rings.counts.tolist(), strict=True):
-        dense = masks.decode(truth)
+        taught, edge, ring = _outline(truth["counts"], *truth["size"], parts)
+        dense = masks.decode(taught)
         centre, size = centre * dense.shape[::-1], size * dense.shape[::-1]
-        edge, ring = _outline(truth["counts"], *truth["size"], parts)
         goal[:count] = (outlines.align(ring, centre + size * goal[:count]) - centre) / size
         regions.append(masks.covers(dense, centre + size * region_cells))
-        gaps = np.sqrt(cdist(distance_cells, (edge - centre) / size, "sqeuclidean").min(axis=1)).clip(
-            max=DISTANCE_LIMIT
-        )
+        gaps = cdist(distance_cells, (edge - centre) / size, "sqeuclidean").min(axis=1) ** 0.5
+        gaps = gaps.clip(max=DISTANCE_LIMIT)
         distances.append(np.where(masks.covers(dense, centre + size * distance_cells), gaps, -gaps))
     return Targets(*(torch.from_numpy(np.stack(part)).to(rings.size) for part in (list(goals), regions, distances)))
 
 
 @lru_cache(maxsize=64)
-def _outline(counts: bytes, height: int, width: int, parts: str) -> tuple[np.ndarray, np.ndarray]:
-    """All points of a mask's edge, and the ring to follow. A photo's expressions often refer to one object."""
-    loops = outlines.trace(masks.decode(Rle(size=[height, width], counts=counts)))
+def _outline(counts: bytes, height: int, width: int, parts: str) -> tuple[Rle, np.ndarray, np.ndarray]:
+    """The mask to teach, all points of its edge, and the ring to follow. Expressions often refer to one object."""
+    loops = outlines.trace(masks.decode(whole := Rle(size=[height, width], counts=counts)))
+    if parts == "bridged":
+        return whole, np.concatenate(loops), outlines.bridge(loops)
     largest = max(loops, key=lambda loop: abs(outlines.signed_area(loop)))
-    return np.concatenate(loops), outlines.bridge(loops) if parts == "bridged" else largest
+    return masks.from_polygons([largest], height, width), largest, largest

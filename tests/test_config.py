@@ -61,7 +61,7 @@ def test_a_preset_leaves_trained_parts_their_sizes_and_a_copy_of_it_is_a_config(
 
 def test_sizes_can_be_set_from_the_command_line():
     config = load_config(SftRun, "small", ["architecture.contour.stem=[8,16]"])
-    assert (config.architecture.contour.stem, config.architecture.contour.channels) == ((8, 16), 32)
+    assert (config.architecture.contour.stem, config.architecture.contour.channels) == ((8, 16), 48)
 
 
 def test_the_stage_picks_the_presets_section():

@@ -96,5 +96,4 @@ def test_in_bf16_the_base_is_halved_what_trains_is_not_and_the_ratios_stay_near_
     assert all(gradient.isfinite().all() for gradient in found.values())
     assert tally.means()["tokens/ratio"] == pytest.approx(1, abs=0.02)
     assert tally.means()["actions/ratio"] == pytest.approx(1, abs=0.02)
-    print(tally.means())
     assert max(tally.means()[f"{name}/clip_rate"] for name in ("tokens", "actions")) < 0.05  # A mean of 1 hides spread.

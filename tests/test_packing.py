@@ -105,7 +105,7 @@ def test_control_tokens_in_an_expression_stay_text():
 
 @pytest.mark.parametrize(("size", "grid"), [((448, 448), (16, 16)), ((640, 480), (18, 23)), ((1024, 1024), (37, 37))])
 def test_photos_become_the_backbones_grids(size, grid):
-    assert Patcher(14, 2, 25600).grid(*size) == grid
+    assert Patcher(14, 25600).grid(*size) == grid
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3000, 2), (5, 900)])

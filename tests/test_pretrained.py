@@ -188,7 +188,7 @@ def test_a_control_token_in_an_expression_stays_text(located, expression):
     ("size", "grid"), [((448, 448), (16, 16)), ((640, 480), (18, 23)), ((1024, 1024), (37, 37)), ((5, 3), (1, 1))]
 )
 def test_photos_become_the_published_grids(size, grid):
-    assert Patcher(14, 2, 25600).grid(*size) == grid
+    assert Patcher(14, 25600).grid(*size) == grid
 
 
 @pytest.mark.parametrize("swiglu", [False, True])

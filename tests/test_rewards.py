@@ -82,11 +82,10 @@ def test_the_built_in_terms_on_a_case_worked_by_hand():
     quality = np.array([[1, 0], [0.5, 0]])
     balanced = (quality * ot.sinkhorn(np.ones(2), np.ones(2), -quality, 0.05, numItermax=10**5)).sum() / 2
     dect = dustbin_credits([quality])[0].reward
-    (found,) = score([group], "+".join(BUILT_IN))
+    names = [name for name in BUILT_IN if name != "vscv"]
+    (found,) = score([group], "+".join(names))
     expected = {"dect": dect, "hungarian": 0.5, "dect_no_dustbin": balanced, "union_iou": 0.5, "box_iou": dect}
-    assert dict(zip(BUILT_IN, found.terms[0], strict=True)) == pytest.approx(
-        expected | {"boundary_iou": 0.5, "count": 0}
-    )
+    assert dict(zip(names, found.terms[0], strict=True)) == pytest.approx(expected | {"boundary_iou": 0.5, "count": 0})
     assert found.terms[1].tolist() == [0] * 6 + [-1]
     (weighted,) = score([group], "2 * hungarian - 3 * count")
     assert (weighted.rewards.tolist(), weighted.credits.tolist(), weighted.known_range) == ([1, 3], [2, 0], 5)

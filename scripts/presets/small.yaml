@@ -1,8 +1,9 @@
 # DINOv2-small and SmolLM2-135M-Instruct, both under Apache-2.0: pretrained weights that train on a CPU.
+# The lengths suit a few thousand expressions. With more, raise steps.
 stage1:
   out: runs/small-stage1
   model: &assembled facebook/dinov2-small+HuggingFaceTB/SmolLM2-135M-Instruct
-  steps: 1000
+  steps: 300
   expressions_per_step: 16
   eval_expressions: 200
   architecture: &sizes
@@ -18,6 +19,7 @@ stage1:
       stem: [16]
       channels: 48
       tower_patches: true
+      prior_steps: 60
       roi_side: 5
       layers: 3
       width: 96
@@ -69,9 +71,9 @@ ssvg:
 train:
   out: runs/small-train
   model: *assembled  # Give stage II's result: this has no contour head.
-  steps: 300
+  steps: 100
   groups_per_step: 8
-  eval_every: 100
+  eval_every: 50
   eval_expressions: 200
   rollout:
     action_noise: 0.02  # This model's steps are four times the paper's, and the noise grows with them.

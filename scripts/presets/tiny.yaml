@@ -6,7 +6,7 @@ stage1:
   expressions_per_step: 64
   expressions_per_image: 8
   checkpoint_every: 1000
-  eval_every: 1000
+  eval_every: 500
   sft:
     tune: all
   learner:
@@ -36,7 +36,7 @@ stage2:
 ssvg:
   out: runs/tiny-ssvg
   model: tiny
-  steps: 1600
+  steps: 2000
   expressions_per_step: 64
   expressions_per_image: 8
   checkpoint_every: 500
