@@ -12,6 +12,13 @@ from contour_rl.data.generate import write_scenes
 keep_local()
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # The tests are the same on a machine with a GPU.
 
+LONGEST = ("test_runs", "test_faults", "test_cluster", "test_swapping", "test_network", "test_s3", "test_recipe")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that both workers end together."""
+    items.sort(key=lambda item: (*LONGEST, item.path.stem).index(item.path.stem))
+
 
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
