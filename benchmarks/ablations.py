@@ -48,7 +48,7 @@ def result(folder: Path, study: dict[str, Any], variant: str, seed: int) -> dict
     own = study["variants"][variant]
     words = (own if own.startswith("sft ") else f"{study['command']} {own}").split()
     words = [word.replace("GROUNDED", f"{folder}/grounded") for word in words]
-    words += [f"seed={seed}", f"data={folder}/scenes", "eval_split=val", "eval_every=0", "cluster.address=none"]
+    words += [f"seed={seed}", f"data={scenes(folder, study)}", "eval_split=val", "eval_every=0", "cluster.address=none"]
     summary = (out := run_folder(folder, words)) / "summary.json"
     if not summary.exists() or not json.loads(summary.read_text())["after"]:
         command = [sys.executable, "-m", "contour_rl.scripts.cli", *words, f"out={out}"]
@@ -58,9 +58,13 @@ def result(folder: Path, study: dict[str, Any], variant: str, seed: int) -> dict
     return json.loads(summary.read_text())["after"] | {"seconds": seconds}
 
 
-def prepare(folder: Path) -> None:
-    if not (folder / "scenes").exists():
-        write_scenes(folder / "scenes")
+def scenes(folder: Path, study: dict[str, Any]) -> Path:
+    return folder / f"scenes-{study['scenes']}"
+
+
+def prepare(folder: Path, study: dict[str, Any]) -> None:
+    if not scenes(folder, study).exists():
+        write_scenes(scenes(folder, study), seed=study["scenes"])
     if not (folder / "grounded").exists():
         policy = load_for_inference("tiny", "cpu")
         policy.replace_head("contour")
@@ -102,10 +106,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    prepare(options.folder)
     results = {}
     for name in options.studies or STUDIES:
-        study = STUDIES[name]
+        prepare(options.folder, study := STUDIES[name])
         with ThreadPoolExecutor(options.jobs) as pool:
             runs = {
                 v: [pool.submit(result, options.folder, study, v, seed) for seed in SEEDS] for v in study["variants"]

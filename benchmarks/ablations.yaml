@@ -1,7 +1,9 @@
 # Each study has a command, and variants that add settings to it or give an sft command of their own.
 # GROUNDED is the shipped model without its contour head.
+# `scenes` is their seed. The studies that choose defaults keep off the demo's, which is 0.
 eass:
   title: EASS
+  scenes: 2
   command: &contours >
     sft tiny model=GROUNDED steps=240 sft.vlim_steps=0 sft.jitter_steps=120
     learner.muon=true learner.head_rate=4e-3 learner.warmup_steps=20 architecture.contour.prior_steps=40
@@ -14,6 +16,7 @@ eass:
 
 rings:
   title: Steps and rings
+  scenes: 2
   command: *contours
   metrics: *metrics
   variants:
@@ -23,6 +26,7 @@ rings:
 
 credit:
   title: Credit
+  scenes: 2
   command: &rl train tiny steps=150
   metrics: [giou, boundary_iou, instance_f1]
   variants:
@@ -32,13 +36,14 @@ credit:
     hard assignment: reward=hungarian
     no dustbin: reward=dect_no_dustbin
     grounding only: learner.head_rate=0
-    more stage II: >
-      sft tiny steps=170 sft.jitter_steps=1 learner.vlim_rate=2e-5 learner.head_rate=5e-4
+    more stage II, for as long: >
+      sft tiny steps=200 sft.jitter_steps=1 learner.vlim_rate=2e-5 learner.head_rate=5e-4
       learner.warmup_steps=10 learner.final_rate_share=0.02
 
 estimators:
   title: Estimators, with grounding held fixed
-  command: train tiny steps=150 learner.vlim_rate=0
+  scenes: 2
+  command: train tiny steps=150 learner.vlim_rate=0 expressions_per_image=2
   metrics: *metrics
   variants:
     vertex: ""
@@ -48,15 +53,17 @@ estimators:
 
 photos:
   title: Expressions a photo
+  scenes: 2
   command: *rl
   metrics: *metrics
   variants:
     one: expressions_per_image=1
-    two: ""
-    four: expressions_per_image=4
+    two: expressions_per_image=2
+    four: ""
 
 ssvg:
   title: The SSVG head
+  scenes: 0
   command: sft tiny head=ssvg
   metrics: [box_prec50, giou]
   variants:

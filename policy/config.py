@@ -1,4 +1,4 @@
-"""A model's architecture. Defaults are the paper's sizes."""
+"""A model's architecture. Defaults are the paper's sizes, but for the step bound."""
 
 from typing import Any, Literal, Self
 
@@ -25,7 +25,7 @@ class ContourConfig(Settings):
     """Times that the head observes and acts."""
     chunk: PositiveInt = 4
     """Displacements that a cycle predicts for each vertex."""
-    step_bound: PositiveFloat = 0.05
+    step_bound: PositiveFloat = 0.2
     """The longest displacement, in box sizes."""
     max_canvas: PositiveInt = 896
     """The longest side of the picture that the pixel features read."""
@@ -152,7 +152,6 @@ TINY_CONFIG = ModelConfig(
         vertex_spacing=16,
         min_vertices=32,
         max_vertices=48,
-        step_bound=0.2,
         max_canvas=112,
         stem=(16,),
         channels=16,

@@ -32,7 +32,6 @@ SIZES = {
             vertex_spacing=12,
             min_vertices=48,
             max_vertices=64,
-            step_bound=0.2,
             max_canvas=256,
             stem=(16,),
             channels=48,

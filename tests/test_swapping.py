@@ -22,7 +22,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples/rewards"
 LARGEST, ROUNDNESS = f"{EXAMPLES}/largest.py:largest", f"{EXAMPLES}/shape.py:roundness"
 NO_RAY = "cluster.address=none"
 BOXES_ONLY = ["learner.vlim_rate=1e-3", "learner.head_rate=0", "learner.final_rate_share=1"]
-BOXES_ONLY += ["rollout.temperature=1", "groups_per_step=8"]
+BOXES_ONLY += ["rollout.temperature=1", "groups_per_step=8", "expressions_per_image=2"]
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,7 @@ stage2:
     dropout: 0.1  # [release]
     jitter_steps: 3000  # [release]
     region_grid: 128  # [release]
+    rings: bridged  # [ours]; the release has largest
   learner:
     vlim_rate: 2e-6  # [release]
     head_rate: 1e-4  # [release]

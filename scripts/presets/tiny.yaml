@@ -62,7 +62,6 @@ train:
   model: tiny
   steps: 1500
   eval_every: 500
-  expressions_per_image: 2
   rollout:
     temperature: 0.5
     action_noise: 0.02  # This model's steps are four times the paper's, and the noise grows with them.
