@@ -31,8 +31,8 @@ credit:
   metrics: [giou, boundary_iou, instance_f1]
   variants:
     DECT: ""
-    DECT, the paper's estimator: grpo.estimator=shared
-    shared advantage only: grpo.estimator=shared grpo.advantage=grpo
+    DECT, the paper's estimator: grpo.estimator=shared learner.head_rate=5e-5
+    shared advantage only: grpo.estimator=shared learner.head_rate=5e-5 grpo.advantage=grpo
     hard assignment: reward=hungarian
     no dustbin: reward=dect_no_dustbin
     grounding only: learner.head_rate=0
@@ -48,7 +48,9 @@ estimators:
   variants:
     vertex: ""
     paired: grpo.estimator=paired
+    paired, a tenth of the rate: grpo.estimator=paired learner.head_rate=5e-5
     shared: grpo.estimator=shared
+    shared, a tenth of the rate: grpo.estimator=shared learner.head_rate=5e-5
     shared, noise 0.05: grpo.estimator=shared rollout.action_noise=0.05
 
 photos:

@@ -1,4 +1,4 @@
-"""Settings of the learner. Defaults are the paper's stage III."""
+"""Settings of the learner. Defaults are the paper's stage III, but for the estimator and the reference."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Settings of the supervised objectives. Defaults are the paper's stage II."""
+"""Settings of the supervised objectives. Defaults are the paper's stage II, but for the rings."""
 
 from typing import Literal
 

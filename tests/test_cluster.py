@@ -68,7 +68,15 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes_on_one_rank(cluster, 
 
 @pytest.mark.slow
 def test_a_job_with_ranks_on_both_nodes_improves_the_model(cluster, tmp_path):
-    status, said = submit(cluster, "tiny", f"out={tmp_path}", "steps=150", "learner.workers=2", "rollout.workers=2")
+    status, said = submit(
+        cluster,
+        "tiny",
+        f"out={tmp_path}",
+        "steps=150",
+        "expressions_per_image=2",
+        "learner.workers=2",
+        "rollout.workers=2",
+    )
     assert status == 0
     assert {line.split()[-1] for line in said.splitlines() if line.startswith("Learner")} == {f"{HEAD}.", f"{OTHER}."}
     summary = json.loads((tmp_path / "summary.json").read_text())

@@ -78,7 +78,7 @@ def test_a_reward_for_the_largest_object_teaches_that_and_dect_does_not(crowded,
 
 def test_a_reward_for_shape_alone_moves_the_contours_while_the_boxes_are_held(scenes, tmp_path):
     arguments = [f"data={scenes}", f"out={tmp_path}", "learner.vlim_rate=0", "steps=30", "groups_per_step=8", NO_RAY]
-    run("train", "tiny", *arguments, f"reward={ROUNDNESS}")
+    run("train", "tiny", *arguments, "expressions_per_image=2", f"reward={ROUNDNESS}")
     log = pd.read_parquet(tmp_path / "rollouts")
     log = log[log.boxes.map(len) > 0]
     before, after = log[log.step <= 3].reward.mean(), log[log.step > 25].reward.mean()
