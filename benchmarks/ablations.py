@@ -1,6 +1,6 @@
 """Runs the studies of ablations.yaml on generated scenes, over three seeds, and gives tables and a plot.
 
-    python benchmarks/ablations.py runs/ablations --jobs 2 --plot docs/ablations.png
+    python benchmarks/ablations.py runs/ablations --jobs 2 --plot ablations.png
 
 Each run takes one core. If this is stopped, the same command carries on. Variants that are the same run share it.
 """
@@ -21,6 +21,7 @@ from matplotlib import pyplot
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.generate import write_scenes
+from contour_rl.data.syntax import require_parser
 from contour_rl.policy.checkpoint import load_for_inference, save_policy
 from contour_rl.policy.manifest import settle
 from contour_rl.scripts.configs import load_config
@@ -106,6 +107,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
+    if "ssvg" in (options.studies or STUDIES):
+        require_parser()
     results = {}
     for name in options.studies or STUDIES:
         prepare(options.folder, study := STUDIES[name])

@@ -176,11 +176,12 @@ def test_a_compressed_rle_is_read_as_pycocotools_wrote_it(seed):
     assert masks.from_json(masks.to_json(masks.encode(dense)), *dense.shape) == masks.encode(dense)
 
 
-def test_of_several_files_that_state_no_split_the_one_called_val_is_not_trained_on(folder):
-    for name in ("train", "val", "more"):
-        (folder / f"{name}.jsonl").write_text(line())
-    assert main(["data", "import", *map(str, folder.glob("*.jsonl")), "--out", str(folder / "out")]) == 0
-    assert [len(Dataset(folder / "out").split(name)) for name in ("train", "val")] == [2, 1]
+def test_of_several_files_that_state_no_split_those_called_val_are_not_trained_on(folder):
+    (folder / "val").mkdir()
+    for name in ("train", "val", "more", "val/more"):
+        (folder / f"{name}.jsonl").write_text(line(image=str(folder / "1.jpg"), split=None))
+    assert main(["data", "import", *map(str, folder.rglob("*.jsonl")), "--out", str(folder / "out")]) == 0
+    assert [len(Dataset(folder / "out").split(name)) for name in ("train", "val")] == [2, 2]
 
 
 def test_a_coco_box_with_one_empty_polygon_has_no_outline(folder):

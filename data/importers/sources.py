@@ -17,7 +17,7 @@ from contour_rl.data.importers.instances import compact_polygons
 from contour_rl.data.importers.job import Job
 from contour_rl.data.importers.jsonl import read_line
 from contour_rl.data.importers.labelme import is_labelme, read_labelme
-from contour_rl.data.importers.naming import split_in, split_of
+from contour_rl.data.importers.naming import split_of
 from contour_rl.data.importers.refer import GREFS, find_refs, read_refer
 from contour_rl.data.jsonlines import parse_record, record_texts
 from contour_rl.data.sample import Sample
@@ -117,11 +117,11 @@ def _read_records(job: Job, path: Path, several: bool) -> Iterator[Entry]:
         return job.photo(name, [path.parent]).result()
 
     split = split_of(path.parent, path.stem, job.choices.split).rpartition("/")[2]
-    named = job.choices.split or (split_in(path.stem) if several else None)
+    named = job.choices.split or (split if several else None)
     for number, place, text in record_texts(path):
         with job.record(place):
             fields, id_ = parse_record(text), f"{path}:{number}" if several else str(number)
             if "conversations" in fields and "expression" not in fields:
                 yield from read_conversation(job, fields, place, id_, f"{path.stem}/{split}", find)
             else:
-                yield read_line({"split": named} | fields, id_, path.parent, find)
+                yield read_line(fields | {"split": fields.get("split") or named}, id_, path.parent, find)

@@ -3,7 +3,7 @@
 # Each value says where it comes from:
 #   [paper]    the paper states it
 #   [release]  the authors' code does it; a [paper] value wins where the two differ
-#   [ours]     neither says
+#   [ours]     neither says, or we differ on purpose
 stage1:  # LocateAnything-3B has in effect had this stage. These settings adapt it to further boxes.
   out: runs/paper-stage1
   model: nvidia/LocateAnything-3B
