@@ -12,8 +12,8 @@ from contour_rl.data.seeds import stream
 
 WORDS = ("the", "tall", "man", "in", "a", "blue", "shirt", "left", "of", "both", "dogs")
 VERTICES = 32
-SIZES = ((640, 480), (640, 427), (480, 640), (640, 640), (500, 375), (640, 512), (612, 612), (427, 640))
-"""COCO's commonest. They average the area of 640x480 to within 1%."""
+SIZES = ((640, 480), (640, 427), (480, 640), (640, 640), (500, 375), (640, 512), (612, 612), (640, 480))
+"""Common in COCO. At the paper's size they average 414 image tokens, as 640x480 has."""
 
 
 def photos(

@@ -1,5 +1,6 @@
 """What several test files build on."""
 
+import gc
 import io
 import json
 import shutil
@@ -87,6 +88,8 @@ def shaken(weights, part="", scale=0.02, seed=0):
 
 
 def rollout_worker(engine="torch", scratch=None, policy=None, seed=0, **settings):
+    if engine == "vllm":
+        gc.collect()  # Whenever an earlier vLLM is freed, it takes the state of any other in this process with it.
     policy, config = policy or tiny(), RolloutConfig(vllm_cache_gb=0.1, **settings)
     return RolloutWorker(policy, start_engine(engine, policy, config, scratch), config, seed)
 

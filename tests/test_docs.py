@@ -28,8 +28,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_every_command_parses_and_its_settings_are_valid():
-    lines = [line for page in PAGES for line in re.findall(r"^ *(?:uv run )?contour-rl (.*)", page.read_text(), re.M)]
-    commands = [shlex.split(line, comments=True) for line in lines if not line.startswith(("implements", "submit"))]
+    lines = [line for page in PAGES for line in re.findall(r"^    (?:uv run )?contour-rl (.*)", page.read_text(), re.M)]
+    commands = [shlex.split(line, comments=True) for line in lines if not line.startswith("submit")]
     assert len(commands) > 30
     for words in commands:
         given = parse(words)

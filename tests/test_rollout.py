@@ -140,17 +140,6 @@ def test_contours_are_the_same_when_memory_bounds_split_them(monkeypatch):
         np.testing.assert_allclose(one.contours.sampled[real], split.contours.sampled[real], atol=1e-4)
 
 
-def test_forced_boxes_are_all_that_either_engine_gives(started, tmp_path):
-    engine = "torch" if isinstance(started.engine, TorchEngine) else "vllm"
-    policy = load_policy("random-tiny-3", torch.device("cpu"))
-    policy.add_adapter()
-    groups, _ = rollout_worker(engine, tmp_path, policy).roll_out(Chunk(1, 0, CHUNK.samples[:1]))
-    assert {len(answer) for answer in answers_of(groups)[0]} == {19}
-    np.testing.assert_allclose(
-        engine_log_probs(groups), np.concatenate([r.log_probs for r in groups[0].rollouts]), atol=1e-4
-    )
-
-
 def test_draws_are_distinct_between_slots_steps_and_rollouts(worker):
     sample = next(sample for sample in CHUNK.samples if sample.targets)
     groups = [group for step in (1, 2) for group in worker.roll_out(Chunk(step, 0, [sample] * 3))[0]]
@@ -188,3 +177,15 @@ def test_a_mismatch_is_reported_with_its_cause(worker):
         worker.policy.load_tuned(tiny().tuned())
         with pytest.raises(UserError, match="another adapter"):
             check()
+
+
+def test_forced_boxes_are_all_that_either_engine_gives(started, tmp_path):
+    """It must come last, as a second vLLM in this process ends the shared one."""
+    engine = "torch" if isinstance(started.engine, TorchEngine) else "vllm"
+    policy = load_policy("random-tiny-3", torch.device("cpu"))
+    policy.add_adapter()
+    groups, _ = rollout_worker(engine, tmp_path, policy).roll_out(Chunk(1, 0, CHUNK.samples[:1]))
+    assert {len(answer) for answer in answers_of(groups)[0]} == {19}
+    np.testing.assert_allclose(
+        engine_log_probs(groups), np.concatenate([r.log_probs for r in groups[0].rollouts]), atol=1e-4
+    )
