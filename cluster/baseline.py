@@ -1,6 +1,5 @@
 """What a benchmark compares the loop with: the same model taking one rollout at a time, and the hardware's peak."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 from contour_rl.cluster import roles
 from contour_rl.cluster.config import TrainRun
+from contour_rl.data import stopwatch
 from contour_rl.data.records import Chunk, Group
 from contour_rl.data.sample import Sample
-from contour_rl.data.stopwatch import lap
 from contour_rl.data.tally import Tally
 from contour_rl.learner.rules import ScoredGroup, dect
 from contour_rl.policy.decoder import Generation
@@ -100,8 +99,7 @@ def peak_operations_per_second(policy: Policy) -> float:
 
 
 def _seconds(work: Callable[..., object], *args: object) -> float:
-    lap("")
-    started = time.perf_counter()
+    stopwatch.restart()
     work(*args)
-    lap("")  # It waits for the GPU.
-    return time.perf_counter() - started
+    stopwatch.lap("rest")
+    return sum(stopwatch.restart().values())

@@ -48,6 +48,7 @@ class ClusterConfig(Settings):
 class RunConfig(Settings):
     FREE_ON_RESUME: ClassVar[tuple[str, ...]] = (
         *("out", "steps", "checkpoint_every", "eval_every", "cluster.*", "*.workers", "learner.tokens_per_micro_batch"),
+        *("compile", "cuda_graphs", "learner.activation_checkpointing"),
         *("rollout.engine", "rollout.groups_per_chunk", "rollout.max_staleness", "rollout.vllm_cache_gb"),
         *("monitor.*", "grpo.max_idle_steps", "scoring.use_gpu", "scoring.timeout_seconds", "scoring.max_failure_rate"),
         *("model", "data", "reward", "grpo.advantage", "scoring.verifier"),
@@ -68,6 +69,10 @@ class RunConfig(Settings):
     """Of the batches, the draws and any new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the frozen weights and the forward pass. `auto` is bf16 [where that pays](training.md#precision)."""
+    compile: bool | Literal["auto"] = "auto"
+    """Whether torch.compile is used on the language blocks and the contour head. `auto` is [where it pays](gpus.md)."""
+    cuda_graphs: bool = True
+    """Whether the built-in decoder replays its passes as CUDA graphs on a GPU."""
     expressions_per_image: PositiveInt = 4
     """How many of a photo's expressions are sampled together, and share its pass."""
     checkpoint_every: PositiveInt = 100

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from contour_rl.data.records import Chunk, Group, Prediction
+from contour_rl.data.records import Group, Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.evaluation.worker import Evaluator
 from contour_rl.learner.agreement import check_agreement
@@ -14,19 +14,9 @@ from contour_rl.policy.device import sum_over_ranks
 from contour_rl.policy.inference import predict
 from contour_rl.policy.inspection import Inspectable, fingerprint
 from contour_rl.policy.views import View
-from contour_rl.rollout.worker import RolloutWorker
 
 
 class Member(Learner, Evaluator, Inspectable):
-    rollouts: RolloutWorker
-    """On the rank's own policy, for a plan that has no other rollout workers."""
-
-    def roll_out(self, chunk: Chunk) -> tuple[list[Group], list[View]]:
-        return self.rollouts.roll_out(chunk)
-
-    def load(self, version: int, weights: None) -> None:
-        self.rollouts.version = version
-
     def predict(self, samples: Sequence[Sample]) -> list[Prediction]:
         return predict(self.policy, samples)
 

@@ -47,7 +47,8 @@ class Pipeline:
         """The workers start in the background."""
         self.hosts, self.config, self.plan, self.rewards = hosts, config, plan, rewards
         self._model, self._meter, self._note_failure = run.model, run.meter, run.note_failure
-        self._loading: list[Call] = []
+        self._syncing: list[Call] = []
+        self._exporting: Call | None = None
         self._learners, self._verifier = learners, verifier
         rolling = [] if plan.ranks_roll_out else list(map(self._hire_rollout_worker, range(len(plan.rollouts))))
         scoring = list(map(self._hire_reward_worker, range(len(plan.rewards))))
@@ -61,13 +62,13 @@ class Pipeline:
         self.hosts.wait(self._starting, starting=True)
 
     def publish(self, version: int) -> None:
-        """Each worker takes the weights up after the chunks that it has been given."""
+        """Each worker takes the weights up after the chunks that it has been given. The driver does not wait."""
         self._published = version, None
         if not self.plan.ranks_roll_out:
-            with self._meter.timing("sync"):
-                self.hosts.wait([weights := self._learners.weights()])
-            self._published = version, weights.outputs[0]
-        self._loading += [self.hosts.call(worker, "load", *self._published) for worker in self.rollout_workers]
+            self._exporting = self._learners.weights()
+            self._syncing.append(self._exporting)
+            self._published = version, self._exporting.outputs[0]
+        self._syncing += [self.hosts.call(worker, "load", *self._published) for worker in self.rollout_workers]
 
     def due(self, step: int) -> list[int]:
         """The steps that may be rolled out now that `step` is next, and have not been."""
@@ -91,9 +92,9 @@ class Pipeline:
                 "rollout", job.rolling, rollouts=rollouts, groups=groups, answer_tokens=report.answer_tokens
             )
             self._meter.charge("reward", job.call)
-        for call in self.hosts.finished(self._loading, 0) if self._loading else ():
-            self._loading.remove(call)
-            with suppress(Lost):  # Its worker's next chunk fails too.
+        for call in self.hosts.finished(self._syncing, 0) if self._syncing else ():
+            self._syncing.remove(call)
+            with suppress(Lost):  # Its worker's next call fails too.
                 self.hosts.wait([call])
                 self._meter.charge("sync", call)
         return [(*job.rolling.outputs, job.call.outputs[0]) for job in jobs], reports
@@ -151,13 +152,17 @@ class Pipeline:
         return True
 
     def _roll(self, chunk: Chunk) -> Call:
-        worker = self.rollout_workers[next(self._rollout_turns) % len(self.rollout_workers)]
+        """A rank gets the chunks that it will learn from, since it keeps what it computes for them."""
+        turn = chunk.first_slot // self.plan.groups_per_chunk if self.plan.ranks_roll_out else next(self._rollout_turns)
+        worker = self.rollout_workers[turn % len(self.rollout_workers)]
         return self.hosts.call(worker, "roll_out", chunk, results=2)
 
     def _replace(self, old: Worker, cause: Lost) -> None:
         """A failure of the replacement, or the loss of a rank or a node, is the caller's to handle."""
         if old in self._learners.ranks:
             raise cause
+        if self._exporting is not None:  # A rank that fails to send its weights takes their receivers with it.
+            self.hosts.wait([self._exporting])
         self.hosts.dismiss(old)
         self._note_failure(cause)
         say(f"Replacing {old.name}, and redoing its work.")

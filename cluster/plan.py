@@ -8,6 +8,7 @@ from itertools import cycle, islice
 
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.data.errors import UserError
+from contour_rl.data.toolchain import has_c_compiler
 
 GROUPS_PER_CHUNK = 16
 ROLLOUT_WORKERS_PER_REWARD_WORKER = 4
@@ -104,6 +105,8 @@ def _engine(config: TrainRun, *, on_gpu: bool, own_gpu: bool) -> str:
         obstacle = "it is not installed: install contour-rl with its vllm extra"
     elif on_gpu and config.precision == "fp32":
         obstacle = "its LoRA kernels for GPUs don't take precision=fp32"
+    elif on_gpu and engine == "auto" and not has_c_compiler():
+        obstacle = "its GPU kernels need a C compiler"
     if engine == "auto":
         return "vllm" if own_gpu and not obstacle else "torch"
     if obstacle:

@@ -25,9 +25,11 @@ def learner(
 ) -> Member:
     policy = load(config, model)
     os.environ.setdefault("DS_ACCELERATOR", policy.device.type)  # DeepSpeed reads it at import, and warns otherwise.
+    from contour_rl.cluster.colocated import ColocatedMember
     from contour_rl.cluster.member import Member
     from contour_rl.learner.engine import join
     from contour_rl.learner.rules import BUILT_IN
+    from contour_rl.policy.acceleration import accelerate
     from contour_rl.rollout.engines import TorchEngine
     from contour_rl.rollout.worker import RolloutWorker
     from contour_rl.sft.objective import Supervised
@@ -36,10 +38,13 @@ def learner(
     join(rank, world, rendezvous, policy.device)
     if isinstance(config, SftRun):
         objective = Ssvg if config.head == "ssvg" else Supervised
-        return Member(objective(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
-    advantage = rule.load() if rule and rule.where else BUILT_IN[config.grpo.advantage]
-    member = Member(grpo(config, policy, advantage), config.learner, config.steps)
-    member.rollouts = RolloutWorker(policy, TorchEngine(policy, config.rollout), config.rollout, config.seed)
+        member = Member(objective(policy, config.sft, config.stage, config.seed), config.learner, config.steps)
+    else:
+        advantage = rule.load() if rule and rule.where else BUILT_IN[config.grpo.advantage]
+        rollouts = RolloutWorker(policy, TorchEngine(policy, config.rollout), config.rollout, config.seed)
+        member = ColocatedMember(grpo(config, policy, advantage), config.learner, config.steps, rollouts)
+    # Only now, so that the learner has measured its memory on eager code, which it may have to fall back on.
+    accelerate(policy, cuda_graphs=config.cuda_graphs, compile=config.compile)
     return member
 
 
@@ -51,11 +56,13 @@ def grpo(config: TrainRun, policy: Policy, rule: Rule) -> Grpo:
 
 
 def rollout_worker(config: TrainRun, model: str, engine: str, scratch: Path) -> RolloutWorker:
+    from contour_rl.policy.acceleration import accelerate
     from contour_rl.rollout.engines import start_engine
     from contour_rl.rollout.worker import RolloutWorker
 
     policy = load(config, model)
     policy.add_adapter(config.seed)
+    accelerate(policy, cuda_graphs=config.cuda_graphs, compile=config.compile)
     return RolloutWorker(policy, start_engine(engine, policy, config.rollout, scratch), config.rollout, config.seed)
 
 

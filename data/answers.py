@@ -38,6 +38,16 @@ def allowed(forced_boxes: int | None = None) -> np.ndarray:
     return table
 
 
+def forced_after(position: int, symbol: int) -> Answer:
+    """The symbols that must follow a decision, up to the next decision or the end.
+
+    The END after the last possible box is left out. It is decoded, so that the box's own tokens get their states.
+    """
+    if symbol == NONE:
+        return REFUSAL[2:]
+    return (CLOSE,) if position % BOX_LENGTH == BOX_LENGTH - 2 else ()
+
+
 _CHOICES = np.flatnonzero(allowed().sum(axis=1) > 1)
 
 

@@ -1,12 +1,38 @@
-"""Where the time inside a worker's call goes."""
+"""Where the time inside a worker's call goes. On a GPU, laps are events in its queue, so a lap never waits for it."""
 
 import sys
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
-_laps: dict[str, float] = defaultdict(float)
-_last = time.perf_counter()
+MAX_UNREAD_LAPS = 4096
+
+
+@dataclass(frozen=True)
+class _Mark:
+    host_time: float
+    event: Any = None
+    """A CUDA event, which is stamped when the GPU has done all that was queued before it."""
+
+    @classmethod
+    def now(cls) -> "_Mark":
+        if (gpu := cuda()) is None:
+            return cls(time.perf_counter())
+        event = gpu.Event(enable_timing=True)
+        event.record()
+        return cls(time.perf_counter(), event)
+
+    def seconds_since(self, earlier: "_Mark") -> float:
+        if self.event is None or earlier.event is None:
+            return self.host_time - earlier.host_time
+        self.event.synchronize()
+        return earlier.event.elapsed_time(self.event) / 1000
+
+
+_totals: dict[str, float] = defaultdict(float)
+_unread: list[tuple[str, _Mark, _Mark]] = []
+_last = _Mark(time.perf_counter())
 
 
 def cuda() -> Any:
@@ -16,17 +42,25 @@ def cuda() -> Any:
 
 
 def lap(name: str) -> None:
-    """Charge the time since the last lap to `name`, once the GPU has done what it was given."""
+    """Charge the time since the last lap to `name`."""
     global _last
-    if gpu := cuda():
-        gpu.synchronize()
-    _laps[name] += (now := time.perf_counter()) - _last
-    _last = now
+    start, _last = _last, _Mark.now()
+    _unread.append((name, start, _last))
+    if len(_unread) >= MAX_UNREAD_LAPS:  # A program that only predicts never asks for its laps.
+        _read()
 
 
 def restart() -> dict[str, float]:
-    """The laps since the last restart."""
+    """The seconds under each name since the last restart. It waits for the GPU to reach the last lap."""
     global _last
-    laps, _last = dict(_laps), time.perf_counter()
-    _laps.clear()
-    return laps
+    _read()
+    totals = dict(_totals)
+    _totals.clear()
+    _last = _Mark.now()
+    return totals
+
+
+def _read() -> None:
+    while _unread:
+        name, start, end = _unread.pop()
+        _totals[name] += end.seconds_since(start)

@@ -2,20 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
-CPU_TOKENS = 2048
-RESIDENT_GIB, TOKENS_PER_GIB = 12, 150
-"""At the paper's size: what the weights, the optimiser and CUDA hold, and what the activations take of the rest."""
-
-
-def default_budget(device: torch.device) -> int:
-    """Tokens in a micro-batch. Small ones leave a GPU waiting for launches, so it gets as many as fit."""
-    if device.type != "cuda":
-        return CPU_TOKENS
-    usable = torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
-    return int(max(4, usable / 2**30 - RESIDENT_GIB) * TOKENS_PER_GIB)
-
 
 def micro_batches(rows: Sequence[tuple[int, Sequence[int]]], budget: int) -> list[list[int]]:
     """`rows` gives the tokens of each photo, and of each of its items. Items are numbered through all rows.

@@ -15,7 +15,9 @@ class LearnerConfig(Settings):
     workers: PositiveInt | None = None
     """DeepSpeed ranks, each with a GPU where there are any. The default [follows](clusters.md#placement) from them."""
     tokens_per_micro_batch: PositiveInt | None = None
-    """Bounds memory. The default is 2,048 on a CPU, and on a GPU as many as fit at the paper's size."""
+    """Bounds memory. The default is 4,096 on a CPU, and on a GPU as many as [fit](gpus.md#memory)."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass. It takes a third more time, and far less memory."""
     vlim_rate: NonNegativeFloat = 2e-6
     """The peak learning rate of the VLIM."""
     head_rate: NonNegativeFloat = 1e-5

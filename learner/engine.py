@@ -3,8 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import deepspeed
@@ -14,6 +13,7 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from contour_rl.learner.config import LearnerConfig
+from contour_rl.learner.flat import FlatParameters
 from contour_rl.learner.muon import orthogonalised
 from contour_rl.policy.device import join_process_group
 
@@ -34,25 +34,35 @@ def join(rank: int, world: int, rendezvous: str, device: torch.device) -> None:
 
 
 class Engine:
+    """DeepSpeed is shown one flat parameter for each branch, and gets its whole gradient once a step.
+
+    So its work does not grow with the number of tensors, and ranks may differ in their numbers of backward passes and
+    in which parameters those reach. ZeRO would hang or crash on either.
+    """
+
     def __init__(self, model: nn.Module, branches: Mapping[str, list[nn.Parameter]], config: LearnerConfig) -> None:
         """Train the parameters of `branches` and freeze the rest of `model`. The ranks must have joined."""
-        trained = {id(parameter) for branch in branches.values() for parameter in branch}
-        self.parameters = {name: p for name, p in model.named_parameters() if id(p) in trained}
-        for parameter in model.parameters():
-            parameter.requires_grad_(id(parameter) in trained)
-        self._max_norm = config.max_grad_norm
-        self._norms: dict[str, float] = {}
-        matrices = {
-            id(p) for name, p in self.parameters.items() if config.muon and p.dim() >= 2 and "embed" not in name
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._branches = {
+            branch: FlatParameters({names[id(parameter)]: parameter for parameter in parameters})
+            for branch, parameters in branches.items()
         }
-        self._muon_matrices = {name: [p for p in branch if id(p) in matrices] for name, branch in branches.items()}
-        groups = [{"name": name, "params": branch} for name, branch in branches.items()]
+        model.requires_grad_(False)
+        for parameters in branches.values():
+            for parameter in parameters:
+                parameter.requires_grad_(True)
+        self._max_norm = config.max_grad_norm
+        self._norms: dict[str, Tensor] = {}
+        self._muon_matrices = {
+            branch: [p for name, p in flat.parameters.items() if config.muon and p.dim() >= 2 and "embed" not in name]
+            for branch, flat in self._branches.items()
+        }
+        groups = [{"name": branch, "params": [flat.weights]} for branch, flat in self._branches.items()]
         self._adam = torch.optim.AdamW(groups, lr=0, betas=BETAS, weight_decay=config.weight_decay, fused=True)
         self._adam.register_step_pre_hook(self._clip)
-        bucket = min(BUCKET, sum(parameter.numel() for parameter in self.parameters.values()))
-        # DeepSpeed is shown only what trains. It would cast the bf16 base to fp32, and broadcast it.
+        bucket = min(BUCKET, sum(len(flat.weights) for flat in self._branches.values()))
         self._engine, *_ = deepspeed.initialize(
-            model=nn.ParameterList(self.parameters.values()),
+            model=nn.ParameterList(flat.weights for flat in self._branches.values()),
             optimizer=self._adam,
             dist_init_required=False,
             config={
@@ -62,58 +72,67 @@ class Engine:
                 "zero_optimization": {"stage": 2, "reduce_bucket_size": bucket},
             },
         )
+        for flat in self._branches.values():
+            flat.bind()  # DeepSpeed has moved the weights into a buffer of its own.
         # Without this, DeepSpeed links only the first branch's moments, and they can't be saved.
         for group in self._adam.param_groups:
             (shard,) = group["params"]
             moments = {moment: torch.zeros_like(shard) for moment in MOMENTS}
             self._adam.state[shard] = {"step": shard.new_zeros(()), **moments}
 
-    @contextmanager
-    def accumulate(self) -> Iterator[Callable[[Tensor], None]]:
-        """Yield the backward function for one step. The gradient is the sum over all ranks of all its losses.
+    def backward(self, loss: Tensor) -> None:
+        """Add a loss's gradient to this rank's share of the step. It involves no other rank."""
+        if not loss.requires_grad:
+            return
+        parameters = [parameter for flat in self._branches.values() for parameter in flat.parameters.values()]
+        gradients = iter(torch.autograd.grad(loss, parameters, allow_unused=True))
+        for flat in self._branches.values():
+            flat.accumulate([next(gradients) for _ in flat.parameters])
 
-        Ranks may call it different numbers of times, or never. Every parameter gets a zero gradient first, since
-        ZeRO hangs or crashes if one rank has a gradient that another lacks.
-        """
-
-        def backward(loss: Tensor) -> None:
-            if loss.requires_grad:
-                self._engine.backward(loss * dist.get_world_size())
-
-        with self._engine.coalesce_grad_reduction():
-            backward(0 * torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum())
-            yield backward
+    def zero_grad(self) -> None:
+        for flat in self._branches.values():
+            flat.gradient.zero_()
 
     def step(self, rates: Mapping[str, float]) -> dict[str, float] | None:
-        """Update the weights, and give each branch's gradient norm before clipping.
+        """Update the weights by the sum of all ranks' gradients, and give each branch's norm before clipping.
 
         If the gradient is not finite on any rank, nothing changes on any, and there are no norms.
         """
+        # This loss has the accumulated gradient. DeepSpeed takes the mean over the ranks, and we want the sum.
+        loss = sum((flat.weights * flat.gradient).sum() for flat in self._branches.values())
+        self._engine.backward(loss * dist.get_world_size())
+        self.zero_grad()
         for group in self._adam.param_groups:
             group["lr"] = rates[group["name"]]
         self._norms = {}
         with orthogonalised(self._muon_matrices, rates):
             self._engine.step()
-        return None if self._engine.optimizer.overflow else self._norms
+        for branch, flat in self._branches.items():
+            if self._muon_matrices[branch]:
+                zero.safe_set_full_fp32_param(flat.weights, flat.weights.data)
+        if self._engine.optimizer.overflow:
+            return None
+        return dict(zip(self._norms, torch.stack(list(self._norms.values())).tolist(), strict=True))
 
     def state(self) -> dict[str, Tensor]:
-        """Whole weights and moments, which load at any number of ranks. Every rank must call this."""
-        state = {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
-        state["adam_steps"] = next(iter(self._adam.state.values()))["step"]
-        for name, parameter in self.parameters.items():
-            for moment in MOMENTS:
-                state[f"{moment}/{name}"] = zero.safe_get_full_optimizer_state(parameter, moment)
+        """Whole weights and moments by parameter, which load at any number of ranks. Every rank must call this."""
+        state = {"adam_steps": next(iter(self._adam.state.values()))["step"]}
+        for flat in self._branches.values():
+            wholes = {moment: zero.safe_get_full_optimizer_state(flat.weights, moment) for moment in MOMENTS}
+            for kind, whole in {"weight": flat.weights.detach(), **wholes}.items():
+                state |= {f"{kind}/{name}": view for name, view in flat.split(whole).items()}
         return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        with self.accumulate():  # DeepSpeed finds Adam's state only in its first step.
-            pass
-        self.step({group["name"]: 0.0 for group in self._adam.param_groups})
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(state[f"weight/{name}"])
-            zero.safe_set_full_fp32_param(parameter, parameter.data)
+        self.step(dict.fromkeys(self._branches, 0.0))  # DeepSpeed finds Adam's state only in its first step.
+        for flat in self._branches.values():
+            wholes = {
+                kind: flat.join([state[f"{kind}/{name}"] for name in flat.parameters]) for kind in ("weight", *MOMENTS)
+            }
+            flat.weights.data.copy_(wholes["weight"])
+            zero.safe_set_full_fp32_param(flat.weights, wholes["weight"])
             for moment in MOMENTS:
-                zero.safe_set_full_optimizer_state(parameter, state[f"{moment}/{name}"], moment)
+                zero.safe_set_full_optimizer_state(flat.weights, wholes[moment], moment)
         for shard in self._adam.state.values():
             shard["step"].copy_(state["adam_steps"])
 
@@ -123,5 +142,5 @@ class Engine:
         gradient = group["params"][0].grad
         squared = gradient.square().sum()
         dist.all_reduce(squared)
-        self._norms[group["name"]] = norm = squared.sqrt().item()
-        gradient.mul_(min(1, self._max_norm / (norm + 1e-6)))
+        self._norms[group["name"]] = norm = squared.sqrt()
+        gradient.mul_((self._max_norm / (norm + 1e-6)).clamp(max=1))

@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -17,11 +19,12 @@ from contour_rl.learner.advantages import Advantages, advantages, reward_range
 from contour_rl.learner.config import GrpoConfig
 from contour_rl.learner.rules import Rule, dect
 from contour_rl.policy.device import max_over_ranks, sum_over_ranks
-from contour_rl.policy.model import Policy, is_base, is_lora
+from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
-from contour_rl.policy.readout import read_out
+from contour_rl.policy.readout import Readout, read_out
+from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
-from contour_rl.policy.vlim import Reading
+from contour_rl.policy.vlim import Prefix, Reading, TunedWeights
 
 MAX_IMPORTANCE = 2.0
 ScoredChunk = tuple[Sequence[Group], Sequence[View], Sequence[Score | Failure]]
@@ -41,6 +44,21 @@ class Experience:
     def answers(self) -> list[Answer]:
         return [rollout.answer for rollout in self.group.rollouts]
 
+    @property
+    def prompt(self) -> tuple[str, str]:
+        return self.view.photo_id, self.sample.expression
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """The decisions that a metric is a mean over. The host knows their number, so nothing is read from the GPU."""
+
+    mask: Tensor
+    count: int
+
+    def log(self, name: str, values: Tensor, tally: Tally) -> None:
+        tally.add_tensor(name, values.detach().where(self.mask, 0).sum(), self.count)
+
 
 class Grpo:
     """Each branch is a mean over a rollout's decisions, then over all of the step's rollouts, skipped ones included."""
@@ -59,11 +77,11 @@ class Grpo:
         self.policy, self.config, self.temperature, self.action_noise = policy, config, temperature, action_noise
         self._rule, self._held, self._rollouts = rule, set(held), 0
         policy.add_adapter(seed)
-        tuned = {name: p.detach() for name, p in policy.vlim.named_parameters() if not is_base(f"vlim.{name}")}
         if config.reference == "initial":
-            self._reference = {name: weight.clone() for name, weight in tuned.items()}
+            with torch.no_grad(), policy.autocast():
+                self._reference = deepcopy(policy.vlim.tuned_weights())
         else:
-            self._reference = {name: torch.zeros_like(weight) for name, weight in tuned.items() if is_lora(name)}
+            self._reference = TunedWeights(projector=policy.vlim.projector, lora=None)
 
     def branches(self) -> dict[str, list[nn.Parameter]]:
         return self.policy.branches()
@@ -90,8 +108,11 @@ class Grpo:
         self._rollouts = sum_over_ranks(sum(len(item.group.rollouts) for item in items), device)
         return [item for item in items if item.advantages.teach_grounding or item.advantages.teach_contours]
 
-    def losses(self, items: Sequence[Experience], tally: Tally) -> Iterator[Tensor]:
-        """No gradient passes between the branches, so their activations are never in memory together."""
+    def losses(self, items: Sequence[Experience], tally: Tally, prefix: Prefix | None = None) -> Iterator[Tensor]:
+        """No gradient passes between the branches, so their activations are never in memory together.
+
+        A `prefix` is a pass over the items' prompts with the current weights, which then need not be made again.
+        """
         policy = self.policy
         views = {key: view.to(policy.device) for key, view in {item.view.photo_id: item.view for item in items}.items()}
         queries = [Query(views[item.view.photo_id], item.sample.expression, item.answers) for item in items]
@@ -99,12 +120,17 @@ class Grpo:
         reference = self._reference_log_probs(queries) if grounding and self.config.kl else None
         lap("reference")
         with policy.autocast(), torch.set_grad_enabled(grounding):
-            reading = policy.vlim(queries, self.temperature)
+            if prefix is None:
+                reading = policy.vlim(queries, self.temperature)
+            else:
+                reading = policy.vlim.read_answers(prefix, queries, self.temperature)
+        taught = [item.advantages.teach_contours for item in items]
+        readout = read_out(policy.vlim, reading, taught) if any(taught) else None
         if grounding:
             yield self._grounding(items, reading, reference, tally) / self._rollouts
         lap("tokens")
-        if any(item.advantages.teach_contours for item in items):
-            yield self._contours(items, reading, tally) / self._rollouts
+        if readout is not None:
+            yield self._contours(list(compress(items, taught)), readout, tally) / self._rollouts
         lap("actions")
 
     def _grounding(
@@ -112,57 +138,57 @@ class Grpo:
     ) -> Tensor:
         rollouts = [rollout for item in items for rollout in item.group.rollouts]
         by_rollout = [tokens for item in items for tokens in item.advantages.tokens]
-        advantage = self._join(by_rollout)
-        share = self._join([np.full(len(tokens), tokens.any() / len(tokens)) for tokens in by_rollout])
-        old = self._join([rollout.log_probs for rollout in rollouts])
-        importance = (old - self._join([r.engine_log_probs for r in rollouts])).exp().clamp(max=MAX_IMPORTANCE)
-        counted = share > 0
-        tally.add("tokens/importance", importance[counted].sum(), int(counted.sum()))
+        shares = [np.full(len(tokens), tokens.any() / len(tokens)) for tokens in by_rollout]
+        advantage, share, old, engine = self._upload(
+            by_rollout, shares, [r.log_probs for r in rollouts], [r.engine_log_probs for r in rollouts]
+        )
+        importance = (old - engine).exp().clamp(max=MAX_IMPORTANCE)
+        counted = _Counted(mask=share > 0, count=sum(len(tokens) for tokens in by_rollout if tokens.any()))
+        counted.log("tokens/importance", importance, tally)
         losses = importance * self._surrogate("tokens", reading.log_probs - old, advantage, counted, tally)
         if reference is not None:
             gap = reference - reading.log_probs
             kl = gap.exp() - gap - 1
-            tally.add("tokens/kl", kl.detach()[counted].sum(), int(counted.sum()))
+            counted.log("tokens/kl", kl, tally)
             losses = losses + self.config.kl * kl
         return (share * losses).sum()
 
     @torch.no_grad()
     def _reference_log_probs(self, queries: Sequence[Query]) -> Tensor:
         with self.policy.autocast():
-            return torch.func.functional_call(self.policy.vlim, self._reference, (queries, self.temperature)).log_probs
+            return self.policy.vlim(queries, self.temperature, self._reference).log_probs
 
-    def _contours(self, items: Sequence[Experience], reading: Reading, tally: Tally) -> Tensor:
+    def _contours(self, items: Sequence[Experience], readout: Readout, tally: Tally) -> Tensor:
         """Replay. The routes, the actions and so the past rings are fixed. Features and means are computed anew."""
-        readout = read_out(self.policy.vlim, reading, [item.advantages.teach_contours for item in items])
-        items = [item for item in items if item.advantages.teach_contours]
         played = [item.group.contours for item in items]
-        counts = self._join([contours.vertex_counts for contours in played]).long()
-        longest = int(counts.max())
+        counts = np.concatenate([contours.vertex_counts for contours in played])
+        longest, head = counts.max(), self.policy.contour
+        actions, routes, old, advantage = self._upload(
+            [contours.actions[:, :, :longest] for contours in played],
+            [contours.routes for contours in played],
+            [contours.log_probs[:, :, :longest] for contours in played],
+            [item.advantages.actions[:, None, :longest, None] for item in items],
+        )
         with self.policy.autocast():
-            scene = self.policy.contour.observe(readout, counts)
-            evolution = self.policy.contour.evolve(
-                scene,
-                actions=self._join([contours.actions[:, :, :longest] for contours in played]),
-                routes=self._join([contours.routes for contours in played]).long(),
-            )
-        old = self._join([contours.log_probs[:, :, :longest] for contours in played])
-        real = scene.rings.real[:, None, :, None].expand_as(old)
+            scene = head.observe(readout, torch.from_numpy(counts))
+            evolution = head.evolve(scene, actions=actions, routes=routes.long())
+        real = scene.rings.real[:, None, :, None]
+        counted = _Counted(mask=real, count=int(counts.sum()) * head.config.cycles * head.config.chunk)
         log_ratio = (evolution.log_probs(self.action_noise) - old).where(real, 0)
-        advantage = self._join([item.advantages.actions[:, :longest] for item in items])[:, None, :, None]
-        losses = self._surrogate("actions", log_ratio, advantage, real, tally).mean(dim=(1, 3)).sum(dim=1)
-        vertices_in_rollout = counts[readout.siblings].where(readout.siblings >= 0, 0).sum(dim=1)
+        losses = self._surrogate("actions", log_ratio, advantage, counted, tally).mean(dim=(1, 3)).sum(dim=1)
+        vertices_in_rollout = (scene.rings.counts[readout.siblings] * (readout.siblings >= 0)).sum(dim=1)
         return (losses / vertices_in_rollout).sum()
 
-    def _surrogate(self, name: str, log_ratio: Tensor, advantage: Tensor, counted: Tensor, tally: Tally) -> Tensor:
+    def _surrogate(self, name: str, log_ratio: Tensor, advantage: Tensor, counted: _Counted, tally: Tally) -> Tensor:
         ratio = log_ratio.exp()
         free, held = ratio * advantage, ratio.clamp(1 - self.config.clip, 1 + self.config.clip) * advantage
-        count = int(counted.sum())
-        tally.add(f"{name}/ratio", ratio.detach()[counted].sum(), count)
-        tally.add(f"{name}/clip_rate", (held < free)[counted].sum(), count)
+        counted.log(f"{name}/ratio", ratio, tally)
+        counted.log(f"{name}/clip_rate", (held < free).float(), tally)
         return -torch.minimum(free, held)
 
-    def _join(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(self.policy.device, torch.float32)
+    def _upload(self, *lists: Sequence[np.ndarray]) -> list[Tensor]:
+        """Each list of arrays as one tensor in fp32."""
+        return upload(self.policy.device, *(np.concatenate(arrays, dtype=np.float32) for arrays in lists))
 
 
 def _describe(item: Experience, step: int, blocks: int, tally: Tally) -> None:

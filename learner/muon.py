@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
-from deepspeed import utils as zero
 from torch import nn
 
 
@@ -27,4 +26,3 @@ def orthogonalised(matrices: Mapping[str, Sequence[nn.Parameter]], rates: Mappin
         torch.optim.Muon(copies, rate, weight_decay=0, momentum=0, adjust_lr_fn="match_rms_adamw").step()
         for copy, matrix in zip(copies, matrices[branch], strict=True):
             matrix.data.copy_(copy.view_as(matrix))
-            zero.safe_set_full_fp32_param(matrix, matrix.data)

@@ -1,71 +1,82 @@
-"""One block of Qwen2 or Llama, on transformers' and peft's own weights.
+"""One block of Qwen2 or Llama, on transformers' own weights.
 
-Their own forward passes take twice the operations, and on a GPU launching those is what decoding waits for. They also
-attend over whole padded rows, most of which a tree hides.
+Its own forward pass takes twice the operations. The parts before and after attention are separate functions, because
+their shapes depend on the number of tokens alone, and so each is compiled once for all blocks and batches.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from contour_rl.policy.layers import attend
-from contour_rl.policy.seating import Seating
+from contour_rl.policy.attention import TreeAttention
+from contour_rl.policy.execution import Execution
+from contour_rl.policy.lora import ADAPTER, BlockLora, Lora, projections
 
 
-class Pass:
-    """What all blocks share when they read some tokens."""
+class Rotary(NamedTuple):
+    """Rotary position embeddings, each [tokens, 1, head width]."""
 
-    def __init__(self, model: Any, states: Tensor, positions: Tensor, seating: Seating) -> None:
-        self.cosines, sines = (part[0, :, None] for part in model.rotary_emb(states, positions[None]))
+    cosines: Tensor
+    signed_sines: Tensor
+    """The first half is negated, so that a roll of the channels can stand for transformers' `rotate_half`."""
+
+    @classmethod
+    def of(cls, cosines: Tensor, sines: Tensor) -> "Rotary":
         first, second = sines.chunk(2, dim=-1)
-        self.sines, self.seating = torch.cat([-first, second], dim=-1), seating
-        self.sharing = model.config.num_attention_heads // model.config.num_key_value_heads
-        hidden = ~seating.visible.repeat_interleave(self.sharing, dim=1)[:, None]
-        self.mask = states.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return cls(cosines=cosines[:, None], signed_sines=torch.cat([-first, second], dim=-1)[:, None])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, cached: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The heads that share a key attend as further queries of one head, so that no key is repeated."""
-        (tables, seats, _), (_, heads, width) = self.seating.visible.shape, query.shape
-        both = torch.cat([query, key], dim=1)
-        both = torch.addcmul(both * self.cosines, both.roll(width // 2, -1), self.sines).to(value.dtype)
-        query, key = both.split([heads, key.shape[1]], dim=1)
-        memory = torch.cat([key, value], dim=1)
-        memory = memory if cached is None else torch.cat([cached, memory])
-        keys, values = (
-            memory.index_select(0, self.seating.keys)
-            .view(tables, -1, *memory.shape[1:])
-            .transpose(1, 2)
-            .chunk(2, dim=1)
-        )
-        seated = query.new_zeros(tables * seats, heads, width).index_copy_(0, self.seating.cells, query)
-        queries = seated.view(tables, seats, -1, self.sharing, width).transpose(1, 2).flatten(2, 3)
-        read = attend(queries, keys, values, self.mask).unflatten(2, (seats, -1)).transpose(1, 2)
-        return read.reshape(tables * seats, -1).index_select(0, self.seating.cells), memory
+    def rotate(self, heads: Tensor) -> Tensor:
+        """From [tokens, heads, head width] to the same."""
+        swapped = heads.roll(heads.shape[-1] // 2, -1)
+        return torch.addcmul(heads * self.cosines, swapped, self.signed_sines).to(heads.dtype)
 
 
-def run_block(block: Any, states: Tensor, shared: Pass, cached: Tensor | None) -> tuple[Tensor, Tensor]:
-    """From [tokens, width] to the same. Also gives the keys and values, those that were `cached` first."""
-    attention, mlp = block.self_attn, block.mlp
-    normed = rms_norm(block.input_layernorm, states)
-    query, key, value = (
-        _project(layer, normed).view(len(states), -1, attention.head_dim)
-        for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    read, memory = shared.attend(query, key, value, cached)
-    states = states + _project(attention.o_proj, read)
-    normed = rms_norm(block.post_attention_layernorm, states)
-    gated = mlp.act_fn(_project(mlp.gate_proj, normed)) * _project(mlp.up_proj, normed)
-    return states + _project(mlp.down_proj, gated), memory
+def run_block(
+    block: Any,
+    lora: BlockLora,
+    states: Tensor,
+    rotary: Rotary,
+    attention: TreeAttention,
+    index: int,
+    execution: Execution,
+) -> tuple[Tensor, Tensor]:
+    """From [tokens, width] to the same. It also gives the tokens' keys and values, as `TreeAttention` does."""
+    query, key, value = execution.compiled(before_attention, block, lora.query_key_value, states, rotary)
+    attended, keys_values = attention(index, query, key, value)
+    return execution.compiled(
+        after_attention, block, lora._replace(query_key_value=None), states, attended
+    ), keys_values
+
+
+def before_attention(block: Any, lora: Lora | None, states: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotated queries and keys, and the values, each [tokens, heads, head width]."""
+    projected = _project(projections(block)[0], lora, rms_norm(block.input_layernorm, states))
+    query, key, value = (part.unflatten(1, (-1, block.self_attn.head_dim)) for part in projected)
+    query, key = rotary.rotate(torch.cat([query, key], dim=1)).split([query.shape[1], key.shape[1]], dim=1)
+    return query, key, value
+
+
+def after_attention(block: Any, lora: BlockLora, states: Tensor, attended: Tensor) -> Tensor:
+    _, output_layers, gate_up_layers, down_layers = projections(block)
+    states = states + _project(output_layers, lora.output, attended)[0]
+    gate, up = _project(gate_up_layers, lora.gate_up, rms_norm(block.post_attention_layernorm, states))
+    return states + _project(down_layers, lora.down, block.mlp.act_fn(gate) * up)[0]
 
 
 def rms_norm(layer: Any, states: Tensor) -> Tensor:
     return F.rms_norm(states, states.shape[-1:], layer.weight, layer.variance_epsilon).to(states.dtype)
 
 
-def _project(layer: Any, states: Tensor) -> Tensor:
-    if isinstance(layer, nn.Linear):
-        return layer(states)
-    low, up = F.linear(states, layer.lora_A["default"].weight), layer.lora_B["default"].weight
-    return layer.base_layer(states).addmm_(low, up.to(low.dtype).T, alpha=layer.scaling["default"])
+def _project(layers: Sequence[Any], lora: Lora | None, states: Tensor) -> list[Tensor]:
+    bases = [getattr(layer, "base_layer", layer) for layer in layers]
+    outputs = [F.linear(states, base.weight, base.bias) for base in bases]
+    if lora is None:
+        return outputs
+    low_rank = F.linear(states, lora.down)
+    parts = low_rank.chunk(len(layers), dim=1) if len(layers) > 1 else [low_rank]
+    for output, part, up, layer in zip(outputs, parts, lora.ups, layers, strict=True):
+        output.addmm_(part, up.T, alpha=layer.scaling[ADAPTER])
+    return outputs

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from contour_rl.data.folders import staged
+from contour_rl.policy.acceleration import accelerate
 from contour_rl.policy.config import Architecture, Head, ModelConfig
-from contour_rl.policy.device import compute_dtype, default_device
+from contour_rl.policy.device import avoid_triton_without_a_compiler, compute_dtype, default_device
 from contour_rl.policy.manifest import is_locate_anything, read_config, write_config
 from contour_rl.policy.model import Policy, is_lora
 from contour_rl.policy.names import locate
@@ -34,6 +35,7 @@ def load_policy(
 
     `dtype` is that of the forward pass, and of the base weights unless `exact_base` keeps them in fp32.
     """
+    avoid_triton_without_a_compiler(device)
     config = read_config(model).model_copy(update=dict(sizes or {}))
     folders, base = locate(model), torch.float32 if exact_base else dtype
     with torch.random.fork_rng(devices=[]):
@@ -55,9 +57,11 @@ def load_policy(
 
 
 def load_for_inference(model: str, device: str | torch.device | None = None) -> Policy:
-    """By default on a GPU if there is one."""
+    """By default on a GPU if there is one. Nothing is compiled, which would take longer than most predictions."""
     place = default_device() if device is None else torch.device(device)
-    return load_policy(model, place, compute_dtype("auto", place, read_config(model)))
+    policy = load_policy(model, place, compute_dtype("auto", place, read_config(model)))
+    accelerate(policy, cuda_graphs=True, compile=False)
+    return policy
 
 
 def save_policy(policy: Policy, folder: Path) -> None:

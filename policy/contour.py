@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
 from contour_rl.policy.eass import Candidates, NormalSampler, Router, Routing, describe_state
+from contour_rl.policy.execution import Execution
 from contour_rl.policy.gad import ActionDecoder, Surroundings
 from contour_rl.policy.layers import mlp
 from contour_rl.policy.pixels import PixelFeatures, PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings, vertex_counts
+from contour_rl.policy.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,30 @@ class Evolution:
 
 class ContourHead(nn.Module):
     def __init__(
-        self, config: ContourConfig, language_width: int, patch_width: int, blocks: int, supervised_steps: int
+        self,
+        config: ContourConfig,
+        language_width: int,
+        patch_width: int,
+        blocks: int,
+        supervised_steps: int,
+        execution: Execution,
     ) -> None:
         super().__init__()
         self.config = config
         self.supervised_steps = supervised_steps
-        self.pixels = PixelFeatures(config, language_width, patch_width)
+        self.pixels = PixelFeatures(config, language_width, patch_width, execution)
         self.sampler = NormalSampler(config)
         self.router = Router(config, language_width, blocks)
-        self.decoder = ActionDecoder(config, language_width)
+        self.decoder = ActionDecoder(config, language_width, execution)
         self.distance = mlp(config.channels, config.channels, 1)  # Stage II's auxiliary head.
 
     def observe(self, readout: Readout, counts: Tensor | None = None) -> Scene:
-        """A replay gives the `counts` of vertices that were used."""
+        """A replay gives the `counts` of vertices that were used, on the host."""
         counts = vertex_counts(readout.boxes, readout.photo_sizes, self.config) if counts is None else counts
-        rings, pixels = Rings(readout.boxes, counts), self.pixels(readout)
-        surroundings = self.decoder.surroundings(readout, pixels, rings)
-        return Scene(rings, readout.photo_sizes, pixels, self.router.candidates(readout), surroundings)
+        boxes, photo_sizes = upload(readout.features.device, readout.boxes.numpy(), readout.photo_sizes.numpy())
+        rings, candidates = Rings(boxes, counts), self.router.candidates(readout)
+        pixels = self.pixels(readout)
+        return Scene(rings, photo_sizes, pixels, candidates, self.decoder.surroundings(readout, pixels, rings))
 
     def evolve(
         self,

@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from contour_rl.data.toolchain import has_c_compiler
 from contour_rl.policy.config import ModelConfig
 
 BF16_WIDTH = 512
@@ -14,6 +15,12 @@ T = TypeVar("T")
 def default_device() -> torch.device:
     """Ray shows each worker its own GPU alone."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def avoid_triton_without_a_compiler(device: torch.device) -> None:
+    """Newer versions of torch hand a few plain operations to Triton, which crashes if it can't compile C."""
+    if device.type == "cuda" and hasattr(torch.backends, "python_native") and not has_c_compiler():
+        torch.backends.python_native.triton.enabled = False
 
 
 def limit_memory(device: torch.device, gigabytes: float | None) -> None:
@@ -45,24 +52,30 @@ def join_process_group(device: torch.device, rank: int = 0, world: int = 1, rend
 
 def sum_over_ranks(count: int, device: torch.device) -> int:
     """Every rank must call this."""
+    if _alone():
+        return count
     total = torch.tensor(count, device=device)
-    if dist.is_initialized():
-        dist.all_reduce(total)
+    dist.all_reduce(total)
     return int(total)
 
 
 def max_over_ranks(values: list[float], device: torch.device) -> list[float]:
     """Every rank must call this."""
+    if _alone():
+        return values
     largest = torch.tensor(values, dtype=torch.float64, device=device)
-    if dist.is_initialized():
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.tolist()
 
 
 def gather_from_ranks(values: list[T]) -> list[T]:
     """Every rank must call this."""
-    if not dist.is_initialized():
+    if _alone():
         return values
     lists: list[list[T]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(lists, values)
     return [value for own in lists for value in own]
+
+
+def _alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1

@@ -1,14 +1,16 @@
 """The geometric action decoder (GAD): from a ring's observations to a chunk of actions for every vertex."""
 
 import math
-from dataclasses import dataclass
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
-from contour_rl.policy.layers import Attention, feed_forward, linear, mlp, projection, take
+from contour_rl.policy.execution import Execution
+from contour_rl.policy.layers import Attention, dropout, feed_forward, linear, mlp, projection, take
 from contour_rl.policy.pixels import PixelMaps
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.rings import Rings, grid_points
@@ -18,8 +20,7 @@ ARC_BUCKETS = 32
 ROI_EXTENT = 1.25
 
 
-@dataclass(frozen=True)
-class Surroundings:
+class Surroundings(NamedTuple):
     """What the decoder attends to in every cycle."""
 
     arcs: Tensor
@@ -47,10 +48,10 @@ class DecoderLayer(nn.Module):
 
 
 class ActionDecoder(nn.Module):
-    def __init__(self, config: ContourConfig, language_width: int) -> None:
+    def __init__(self, config: ContourConfig, language_width: int, execution: Execution) -> None:
         super().__init__()
         width = config.width
-        self.config = config
+        self.config, self.execution = config, execution
         self.place = mlp(4, width, width)
         self.arc = mlp(2 * HARMONICS, width, width)
         self.cycle = nn.Parameter(0.02 * torch.randn(config.cycles, width))
@@ -69,8 +70,7 @@ class ActionDecoder(nn.Module):
         family = family + self.relation(relations(rings, readout.siblings))
         cells = rings.to_photo(grid_points(self.config.roi_side, ROI_EXTENT, rings.size.device)[None])
         roi = self.roi(pixels.sample(cells)) + self.roi_place
-        # Rings come in a few lengths, and the arc terms depend on the length alone.
-        lengths, kind = rings.counts.unique(return_inverse=True)
+        lengths, kind = rings.lengths, rings.length_of  # The arc terms depend on a ring's length alone.
         harmonics = torch.arange(1, HARMONICS + 1, device=kind.device)
         angles = 2 * math.pi * (rings.index / lengths[:, None])[..., None] * harmonics
         bias = take(self.arc_bias, arc_buckets(rings.index, lengths, self.config.max_vertices)).permute(0, 3, 1, 2)
@@ -89,10 +89,17 @@ class ActionDecoder(nn.Module):
         """The mean of each action, [instances, vertices, chunk, 2], in fp32."""
         states = profiles + self.place(coordinates) + around.arcs + self.cycle[cycle]
         for layer, words in zip(self.layers, routed, strict=True):
-            states = layer(states, around, words)
+            states = self.execution.checkpointed(self._run_layer, layer, layer.ring.dropout.p, states, around, words)
         states = self.head(states)
         with torch.autocast(states.device.type, enabled=False):
             return self.action(states.float()).unflatten(-1, (-1, 2))
+
+    def _run_layer(
+        self, layer: DecoderLayer, dropout_rate: float, states: Tensor, around: Surroundings, words: Tensor
+    ) -> Tensor:
+        """Activation checkpointing calls it again in the backward pass, when dropout has been turned off."""
+        with dropout(layer, dropout_rate) if dropout_rate else nullcontext():
+            return self.execution.compiled(DecoderLayer.forward, layer, states, around, words)
 
 
 def arc_buckets(index: Tensor, lengths: Tensor, longest: int) -> Tensor:

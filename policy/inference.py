@@ -67,4 +67,4 @@ def _paths(policy: Policy, reading: Reading, wanted: np.ndarray) -> list[np.ndar
         return []
     scene = policy.contour.observe(read_out(policy.vlim, reading, wanted))
     paths = scene.rings.to_photo(policy.contour.evolve(scene).path).cpu().numpy()
-    return [path[:, :count] for path, count in zip(paths, scene.rings.counts.tolist(), strict=True)]
+    return [path[:, :count] for path, count in zip(paths, scene.rings.host_counts, strict=True)]

@@ -6,6 +6,7 @@ import resource
 import torch
 
 from contour_rl.policy.model import Policy, Weights
+from contour_rl.policy.sync import flatten_weights
 
 
 def fingerprint(weights: Weights) -> str:
@@ -19,7 +20,8 @@ class Inspectable:
     policy: Policy
 
     def fingerprint(self) -> str:
-        return fingerprint(self.policy.tuned())
+        """Of the weights as they travel."""
+        return hashlib.sha256(flatten_weights(self.policy).buffer.data).hexdigest()
 
     def peak_memory(self) -> str:
         host, device = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB", self.policy.device

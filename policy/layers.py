@@ -29,13 +29,14 @@ def waves(values: Tensor, width: int, top: float = 20) -> Tensor:
 def dropout(head: nn.Module, rate: float) -> Iterator[None]:
     """Dropout is off outside this block, whatever a module's training flag says."""
     layers = [module for module in head.modules() if isinstance(module, nn.Dropout)]
+    before = [(layer.p, layer.training) for layer in layers]
     for layer in layers:
         layer.p, layer.training = rate, True
     try:
         yield
     finally:
-        for layer in layers:
-            layer.p = 0
+        for layer, state in zip(layers, before, strict=True):
+            layer.p, layer.training = state
 
 
 def feed_forward(width: int, hidden: int) -> nn.Sequential:

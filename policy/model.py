@@ -1,5 +1,6 @@
 """The whole policy: the VLIM, its LoRA adapter and one of the two heads."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -7,10 +8,10 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from contour_rl.policy.config import Head, ModelConfig
 from contour_rl.policy.contour import ContourHead
+from contour_rl.policy.execution import Execution, attention_kernels
 from contour_rl.policy.ssvg import SsvgHead
 from contour_rl.policy.vlim import Vlim
 
@@ -30,7 +31,8 @@ class Policy(nn.Module):
         super().__init__()
         self.config = config
         self.dtype = dtype
-        self.vlim = Vlim(config, tokenizer, dtype, random_base)
+        self.execution = Execution()
+        self.vlim = Vlim(config, tokenizer, dtype, random_base, self.execution)
         self._add_head()
         self.adapter: LoraConfig | None = None
         self.eval()
@@ -51,10 +53,10 @@ class Policy(nn.Module):
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Every forward pass runs in this. It leaves out cuDNN's attention, which plans anew for each new shape."""
+        """Every forward pass runs in this."""
         with (
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16),
-            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+            attention_kernels(),
         ):
             yield
 
@@ -81,13 +83,12 @@ class Policy(nn.Module):
         vlim = [p for name, p in self.vlim.named_parameters(prefix="vlim") if whole or not is_base(name)]
         return {"vlim": vlim, "head": list(self.head.parameters())}
 
-    @torch.no_grad()
-    def load_tuned(self, weights: Weights) -> None:
-        own = self.tuned()
-        if odd := sorted(own.keys() ^ weights.keys()):
-            raise ValueError(f"the weights don't match the model's in {len(odd)} names, such as {odd[0]}")
-        for name, parameter in own.items():
-            parameter.copy_(weights[name])
+    def free_memory(self) -> None:
+        """After running out of GPU memory: give back all that can be made again."""
+        if self.execution.graphs is not None:
+            self.execution.graphs.release()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _add_head(self) -> None:
         config, vlim = self.config, self.vlim
@@ -95,7 +96,8 @@ class Policy(nn.Module):
             self.ssvg = SsvgHead(config.ssvg, vlim.width, config.head_steps)
         else:
             widths = vlim.width, vlim.patch_width
-            self.contour = ContourHead(config.contour, *widths, len(vlim.routed_blocks), config.head_steps)
+            blocks = len(vlim.routed_blocks)
+            self.contour = ContourHead(config.contour, *widths, blocks, config.head_steps, self.execution)
 
 
 def is_lora(name: str) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from contour_rl.data.answers import BOX_LENGTH, REFUSAL, Answer, box_count
 from contour_rl.policy.prompt import Prompter
-from contour_rl.policy.seating import Seating
+from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
 
 
@@ -64,7 +64,6 @@ class Packed:
     """One a row."""
     ids: Tensor
     positions: Tensor
-    seating: Seating
     last: np.ndarray
     """The place of each token's last descendant."""
     starts: list[int]
@@ -108,6 +107,15 @@ def pack(queries: Sequence[Query], prompter: Prompter, device: torch.device) -> 
         (t.ids, np.add(t.depth, starts[0]), np.add(t.last, start)) for t, start in zip(trees, starts, strict=False)
     )
     table = np.concatenate([opening, *shifted], axis=1)
-    (ids, positions), last = torch.from_numpy(table[:2]).to(device), table[2]
-    seating = Seating.of_trees(last, device)
-    return Packed(queries, views, ids, positions, seating, last, starts, rows, expression_places, answer_places)
+    ids, positions = upload(device, table[0], table[1])
+    return Packed(
+        queries=queries,
+        views=views,
+        ids=ids,
+        positions=positions,
+        last=table[2],
+        starts=starts,
+        rows=rows,
+        expression_places=expression_places,
+        answer_places=answer_places,
+    )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
+from contour_rl.policy.execution import Execution
 from contour_rl.policy.layers import projection
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.views import MERGE, View, normalise
@@ -35,13 +37,32 @@ class PixelNorm(nn.LayerNorm):
     """LayerNorm over the channels of each pixel."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        with torch.autocast(maps.device.type, enabled=False):  # On a GPU it would make the largest tensors fp32.
-            weight, bias = self.weight.to(maps.dtype), self.bias.to(maps.dtype)
-            return F.layer_norm(maps.permute(0, 2, 3, 1), self.normalized_shape, weight, bias).permute(0, 3, 1, 2)
+        return self.channels_last(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+    def channels_last(self, pixels: Tensor) -> Tensor:
+        with torch.autocast(pixels.device.type, enabled=False):  # On a GPU it would make the largest tensors fp32.
+            return F.layer_norm(pixels, self.normalized_shape, self.weight.to(pixels.dtype), self.bias.to(pixels.dtype))
 
 
-def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1), PixelNorm(outputs), nn.GELU())
+class ConvBlock(nn.Sequential):
+    """A convolution, a norm and GELU. The last two are compiled, on a flat list of pixels that suits any canvas."""
+
+    def __init__(self, inputs: int, outputs: int, execution: Execution, stride: int = 1) -> None:
+        super().__init__(nn.Conv2d(inputs, outputs, 3, stride, padding=1), PixelNorm(outputs))
+        self.execution = execution
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.execution.checkpointed(self._forward, maps)
+
+    def _forward(self, maps: Tensor) -> Tensor:
+        convolution, norm = self
+        pixels = convolution(maps).permute(0, 2, 3, 1)
+        activated = self.execution.compiled(norm_and_gelu, norm, pixels.flatten(0, 2))
+        return activated.view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def norm_and_gelu(norm: PixelNorm, pixels: Tensor) -> Tensor:
+    return F.gelu(norm.channels_last(pixels))
 
 
 def _resized(maps: Tensor, like: Tensor) -> Tensor:
@@ -71,8 +92,9 @@ class ShapeFeatures(nn.Module):
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()
-        halvings = (_block(*pair, stride=2) for pair in pairwise((3, *channels)))
-        self.layers = nn.Sequential(*halvings, *(_block(channels[-1], channels[-1]) for _ in range(2)))
+        block = partial(ConvBlock, execution=Execution())
+        halvings = (block(*pair, stride=2) for pair in pairwise((3, *channels)))
+        self.layers = nn.Sequential(*halvings, *(block(channels[-1], channels[-1]) for _ in range(2)))
         self.project = nn.Linear(MERGE**2 * channels[-1], width)
 
     def forward(self, views: Sequence[View]) -> list[Tensor]:
@@ -85,19 +107,19 @@ class ShapeFeatures(nn.Module):
 
 
 class PixelFeatures(nn.Module):
-    def __init__(self, config: ContourConfig, language_width: int, patch_width: int) -> None:
+    def __init__(self, config: ContourConfig, language_width: int, patch_width: int, execution: Execution) -> None:
         super().__init__()
-        width = config.channels
+        width, block = config.channels, partial(ConvBlock, execution=execution)
         sizes = pairwise((3, *config.stem, width))
-        self.stem = nn.Sequential(*(_block(*pair, stride=1 if index else 2) for index, pair in enumerate(sizes)))
+        self.stem = nn.Sequential(*(block(*pair, stride=1 if index else 2) for index, pair in enumerate(sizes)))
         self.down = nn.ModuleList(
-            nn.Sequential(_block(width, width, stride=2 if level else 1), _block(width, width))
+            nn.Sequential(block(width, width, stride=2 if level else 1), block(width, width))
             for level in range(config.levels)
         )
         self.grid = projection(language_width, width)
         self.patches = projection(patch_width, width) if config.tower_patches else None
-        self.up = nn.ModuleList(nn.Sequential(_block(width, width), _block(width, width)) for _ in range(config.levels))
-        self.residual = nn.ModuleList(_block(width, width) for _ in range(2))
+        self.up = nn.ModuleList(nn.Sequential(block(width, width), block(width, width)) for _ in range(config.levels))
+        self.residual = nn.ModuleList(block(width, width) for _ in range(2))
         self.norm = PixelNorm(width)
 
     def forward(self, readout: Readout) -> PixelMaps:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from contour_rl.data.answers import BOX_LENGTH, box_count, to_boxes
+from contour_rl.policy.seating import padded_rows
+from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Reading, Vlim
 
@@ -32,7 +33,7 @@ class Readout:
     features: Tensor
     """[instances, width]"""
     boxes: Tensor
-    """[instances, 4], as fractions of the photo."""
+    """[instances, 4], as fractions of the photo. It is on the host, as are the sizes."""
     photo_sizes: Tensor
     """[instances, 2]: width and height."""
     query_of: Tensor
@@ -62,13 +63,15 @@ def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | np.ndarray |
             continue
         for answer, own in zip(query.answers, by_answer, strict=True):
             count = box_count(answer)
-            siblings += [torch.arange(len(query_of), len(query_of) + count)] * count
+            siblings += [np.arange(len(query_of), len(query_of) + count)] * count
             places += own[: count * BOX_LENGTH]
             query_of += [index] * count
             boxes.append(to_boxes(answer))
     rows, counts = np.unique(np.take(packed.rows, query_of), return_counts=True)
     views = [packed.views[row] for row in rows]
-    words = _padded([torch.tensor(own) for own in packed.expression_places]).to(device)
+    words, box_places, query_index, sibling_index = upload(
+        device, padded_rows(packed.expression_places), np.array(places), np.array(query_of), padded_rows(siblings)
+    )
     return Readout(
         views=views,
         grids=[
@@ -78,13 +81,9 @@ def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | np.ndarray |
         instances_per_photo=counts.tolist(),
         expression_states=torch.stack([reading.blocks[block][words] for block in vlim.routed_blocks], dim=1).float(),
         expression_mask=words >= 0,
-        features=reading.final[places].float().unflatten(0, (-1, BOX_LENGTH)).mean(dim=1),
-        boxes=torch.tensor(np.concatenate(boxes), dtype=torch.float32, device=device),
-        photo_sizes=torch.tensor(np.repeat([view.size for view in views], counts, axis=0), device=device).float(),
-        query_of=torch.tensor(query_of, device=device),
-        siblings=_padded(siblings).to(device),
+        features=reading.final[box_places].float().unflatten(0, (-1, BOX_LENGTH)).mean(dim=1),
+        boxes=torch.tensor(np.concatenate(boxes), dtype=torch.float32),
+        photo_sizes=torch.tensor(np.repeat([view.size for view in views], counts, axis=0), dtype=torch.float32),
+        query_of=query_index,
+        siblings=sibling_index,
     )
-
-
-def _padded(rows: list[Tensor]) -> Tensor:
-    return pad_sequence(rows, batch_first=True, padding_value=-1)

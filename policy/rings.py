@@ -5,11 +5,13 @@ The policy works in box units: the box's centre is the origin, and its sides hav
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from contour_rl.policy.config import ContourConfig
+from contour_rl.policy.transfer import upload
 
 REFERENCE_SIDE = 640
 VERTEX_MULTIPLE = 8
@@ -34,11 +36,15 @@ class Rings:
     """The boxes and the numbers of vertices, which stay fixed while the points move."""
 
     def __init__(self, boxes: Tensor, counts: Tensor) -> None:
+        """`counts` is on the host, since shapes follow from it."""
         self.centre = (boxes[:, :2] + boxes[:, 2:]) / 2
         self.size = boxes[:, 2:] - boxes[:, :2]
-        self.counts = counts
-        self.index = torch.arange(int(counts.max()), device=counts.device)
-        self.real = self.index < counts[:, None]
+        self.host_counts = counts.numpy()
+        lengths, length_of = np.unique(self.host_counts, return_inverse=True)
+        # Rings come in a few `lengths`, and `length_of` numbers each ring's.
+        self.counts, self.lengths, self.length_of = upload(boxes.device, self.host_counts, lengths, length_of)
+        self.index = torch.arange(int(lengths[-1]), device=boxes.device)
+        self.real = self.index < self.counts[:, None]
 
     def ellipse(self) -> Tensor:
         angle = 2 * math.pi * self.index / self.counts[:, None]

@@ -1,10 +1,13 @@
 """Who attends to whom. Tokens are one flat list with no padding, and sit at tables for attention alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from contour_rl.policy.transfer import upload
 
 SEATS = 64
 ALIGNMENT = 16
@@ -15,6 +18,8 @@ ALIGNMENT = 16
 class Seating:
     cells: Tensor
     """Each token's seat, among the flattened [tables, seats]."""
+    occupants: Tensor
+    """The token in each of those seats. An empty seat names any token, and what it computes is dropped."""
     keys: Tensor
     """The tokens that each table is shown, as the flattened [tables, keys]."""
     visible: Tensor
@@ -22,17 +27,41 @@ class Seating:
 
     @classmethod
     def of_trees(cls, last: np.ndarray, device: torch.device) -> "Seating":
-        """For trees in depth-first order, with each token's `last` descendant.
+        """For trees in depth-first order, with each token's `last` descendant."""
+        places = np.arange(len(last))
+        return cls.of_tables(last, np.split(places, range(SEATS, len(last), SEATS)), places, device)
 
-        A run of tokens sees only itself and the ancestors of its first, so the cost follows the trees' depth and not
-        their size.
+    @classmethod
+    def of_tables(
+        cls, last: np.ndarray, tables: Sequence[np.ndarray], key_rows: np.ndarray, device: torch.device
+    ) -> "Seating":
+        """For a pass over the places of a tree that `tables` list, in rising order.
+
+        `key_rows` says where each place's key is stored. A table is shown only the span of its own places and the
+        ancestors of the first, so the cost follows the tree's depth and not its size.
         """
-        count = len(last)
-        shown = [np.flatnonzero(last[: first + SEATS] >= first) for first in range(0, count, SEATS)]
-        table = np.full((len(shown), -(-max(map(len, shown)) // ALIGNMENT) * ALIGNMENT), -1)
-        for row, own in zip(table, shown, strict=True):
-            row[: len(own)] = own
-        keys, ends = torch.from_numpy(np.stack([table.clip(min=0), np.where(table < 0, -1, last[table])])).to(device)
-        seated = torch.arange(len(shown) * SEATS, device=device).clamp(max=count - 1).view(-1, SEATS, 1)
-        visible = (keys[:, None] <= seated) & (seated <= ends[:, None])
-        return cls(torch.arange(count, device=device), keys.flatten(), visible)
+        shown = [np.flatnonzero(last[: places[-1] + 1] >= places[0]) for places in tables]
+        keys, seated = padded_rows(shown, ALIGNMENT), padded_rows(tables)
+        taken = seated.ravel() >= 0
+        cells, occupants, rows, firsts, lasts, queries = upload(
+            device,
+            np.flatnonzero(taken),
+            taken.cumsum() - 1,
+            key_rows[keys.clip(min=0)].ravel(),
+            keys[:, None],
+            np.where(keys < 0, -1, last[keys])[:, None],
+            np.maximum.accumulate(seated, axis=1)[..., None],
+        )
+        return cls(cells=cells, occupants=occupants, keys=rows, visible=(firsts <= queries) & (queries <= lasts))
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def padded_rows(rows: Sequence[Sequence[int] | np.ndarray], multiple: int = 1) -> np.ndarray:
+    """The rows as one table, filled up with -1 to a width that is a `multiple`."""
+    table = np.full((len(rows), round_up(max(map(len, rows)), multiple)), -1)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table

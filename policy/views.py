@@ -1,6 +1,7 @@
 """A photo as the networks see it. Both forms are stretched, never padded, so fractions of the photo hold in each."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from contour_rl.policy.config import ContourConfig
+from contour_rl.policy.transfer import download
 
 MERGE = 2
 """Patches along the side of an image token."""
@@ -35,8 +37,18 @@ class View:
         """The features as they were before each square of them became a token, [rows, columns, tower's width]."""
         return self.features.detach().view(*self.grid, MERGE, MERGE, -1).transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
-    def to(self, device: torch.device | str) -> "View":
-        return replace(self, features=self.features.to(device), canvas=self.canvas.to(device))
+    def to(self, device: torch.device) -> "View":
+        """For a view on the host, or already on that device."""
+        features, canvas = (tensor.to(device, non_blocking=True) for tensor in (self.features, self.canvas))
+        return replace(self, features=features, canvas=canvas)
+
+
+def to_host(views: Sequence[View]) -> list[View]:
+    """Copies that can travel. A slice of the tower's output would be pickled with the whole batch behind it."""
+    distinct = {view.photo_id: view for view in views}
+    tensors = iter(download(*(tensor for view in distinct.values() for tensor in (view.features, view.canvas))))
+    copies = {key: replace(view, features=next(tensors), canvas=next(tensors)) for key, view in distinct.items()}
+    return [copies[view.photo_id] for view in views]
 
 
 def normalise(pixels: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,13 +18,16 @@ from contour_rl.data.answers import allowed, decisions
 from contour_rl.data.sample import Photo
 from contour_rl.data.stopwatch import lap
 from contour_rl.policy import views
-from contour_rl.policy.blocks import Pass, rms_norm, run_block
+from contour_rl.policy.attention import TreeAttention
+from contour_rl.policy.blocks import Rotary, rms_norm, run_block
 from contour_rl.policy.config import ModelConfig
-from contour_rl.policy.layers import take
+from contour_rl.policy.execution import Execution
+from contour_rl.policy.lora import BlockLora, flatten_lora, split_lora
 from contour_rl.policy.packing import Packed, Query, pack
 from contour_rl.policy.prompt import Prompter
-from contour_rl.policy.seating import Seating
+from contour_rl.policy.seating import SEATS, Seating
 from contour_rl.policy.towers import build_tower
+from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
 
 ROUTED_BLOCKS = 9
@@ -41,21 +44,55 @@ class Reading:
     blocks: dict[int, Tensor]
     """Outputs of the blocks that a head reads, each [places, width]."""
     log_probs: Tensor
-    """Of every decision, by query, answer and position."""
+    """Of every decision, by query, answer and position. The decoder's are on the host."""
 
     def image_states(self, block: int, row: int) -> Tensor:
         """[image tokens, width]"""
         return self.blocks[block].narrow(0, self.packed.starts[row], len(self.packed.views[row].features))
 
 
+@dataclass(frozen=True)
+class TunedWeights:
+    """What stage III trains in the VLIM, as a pass reads it. The reference policy is another of these."""
+
+    projector: nn.Module
+    lora: Tensor | None
+    """As `flatten_lora` gives it."""
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    final: Tensor
+    """[tokens, width], after the last norm."""
+    blocks: dict[int, Tensor]
+    """Outputs of the blocks that a head reads."""
+    keys_values: list[Tensor]
+    """Of every block, if they were asked for."""
+
+
+@dataclass(frozen=True)
+class Prefix(HiddenStates):
+    """A pass over prompts alone. Decoding goes on from it, and so can a later pass over the answers."""
+
+    packed: Packed
+    weights: TunedWeights
+
+    def prompts(self) -> dict[tuple[str, str], np.ndarray]:
+        """The places of each prompt, by its photo and its expression."""
+        queries = enumerate(self.packed.queries)
+        return {(query.view.photo_id, query.expression): self.packed.prompt(index) for index, query in queries}
+
+
 class Vlim(nn.Module):
     answer_ids: Tensor
     allowed: Tensor
 
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, random_base: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, dtype: torch.dtype, random_base: bool, execution: Execution
+    ) -> None:
         """The base is the tower and the language model. It is made in `dtype`, and left empty unless `random_base`."""
         super().__init__()
-        self.config = config
+        self.config, self.execution = config, execution
         self.prompter = Prompter(tokenizer)
         text = AutoConfig.for_model(**{"vocab_size": tokenizer.get_vocab_size(), **config.text})
         with nullcontext() if random_base else no_init_weights():
@@ -103,57 +140,138 @@ class Vlim(nn.Module):
         with ThreadPoolExecutor(min(DECODING_THREADS, torch.get_num_threads())) as pool:
             sizes, pictures, canvases = zip(*pool.map(prepare, sources.values()), strict=True)
         lap("photos")
-        # A tower in bf16 needs no autocast, which on a GPU would make its norms and its output fp32.
-        with torch.autocast(self.device.type, enabled=False) if self.tower.model.dtype.itemsize == 2 else nullcontext():
-            features = self.tower([picture.to(self.device) for picture in pictures])
+        with self._precision_of(self.tower.model):
+            features = self.tower([picture.to(self.device, non_blocking=True) for picture in pictures])
         lap("tower")
         return {
-            key: View(key, size, self.patcher.grid(*size), tokens, canvas.to(self.device))
+            key: View(key, size, self.patcher.grid(*size), tokens, canvas.to(self.device, non_blocking=True))
             for key, size, tokens, canvas in zip(sources, sizes, features, canvases, strict=True)
         }
 
-    def forward(self, queries: Sequence[Query], temperature: float = 1.0) -> Reading:
-        packed = pack(queries, self.prompter, self.device)
-        final, blocks = self.transform(self.embed(packed), packed.positions, packed.seating)
-        choices = [
-            (places[position - 1], position, answer[position])
-            for query, by_answer in zip(queries, packed.answer_places, strict=True)
-            for answer, places in zip(query.answers, by_answer, strict=True)
-            for position in decisions(answer).tolist()
-        ]
-        places, positions, symbols = torch.from_numpy(np.array(choices).T).to(self.device)
-        log_probs = self.next_log_probs(take(final, places), positions, temperature).gather(1, symbols[:, None])
-        return Reading(packed, final, blocks, log_probs[:, 0])
+    def tuned_weights(self) -> TunedWeights:
+        """The current ones, in the precision of the surrounding autocast."""
+        kind = self.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.language.dtype
+        return TunedWeights(projector=self.projector, lora=flatten_lora(self.language.model.layers, dtype))
 
-    def embed(self, packed: Packed) -> Tensor:
+    def forward(
+        self, queries: Sequence[Query], temperature: float = 1.0, weights: TunedWeights | None = None
+    ) -> Reading:
+        """One pass over the prompts and the answers, with the current `weights` by default."""
+        packed = pack(queries, self.prompter, self.device)
+        choices = self._choices(packed)
+        hidden = self._read_tree(packed, weights or self.tuned_weights(), keep_keys=False)
+        return Reading(packed, hidden.final, hidden.blocks, self._log_probs(hidden.final, *choices, temperature))
+
+    def prefill(self, queries: Sequence[Query]) -> Prefix:
+        """One pass over the prompts of queries that have no answers yet."""
+        packed, weights = pack(queries, self.prompter, self.device), self.tuned_weights()
+        hidden = self._read_tree(packed, weights, keep_keys=True)
+        return Prefix(
+            final=hidden.final, blocks=hidden.blocks, keys_values=hidden.keys_values, packed=packed, weights=weights
+        )
+
+    def read_answers(self, prefix: Prefix, queries: Sequence[Query], temperature: float) -> Reading:
+        """What `forward` gives, for queries whose prompts are in the `prefix`. Only their answers are computed."""
+        packed, prompts = pack(queries, self.prompter, self.device), prefix.prompts()
+        choices = self._choices(packed)
+        rows = np.full(len(packed.last), -1)  # Where each place is, in the prefix's states followed by the new ones.
+        for index, query in enumerate(queries):
+            rows[packed.prompt(index)] = prompts[query.view.photo_id, query.expression]
+        new = np.flatnonzero(rows < 0)
+        rows[new] = len(prefix.final) + np.arange(len(new))
+        row_index, new_index = upload(self.device, rows, new)
+
+        final, blocks = prefix.final, prefix.blocks
+        if len(new):
+            by_photo = [places for places in np.split(new, np.searchsorted(new, packed.starts)) if len(places)]
+            tables = [table for places in by_photo for table in np.array_split(places, -(-len(places) // SEATS))]
+            attention = TreeAttention(
+                Seating.of_tables(packed.last, tables, rows, self.device), past=prefix.keys_values
+            )
+            lora = split_lora(self.language.model.layers, prefix.weights.lora)
+            hidden = self.transform(self.words(packed.ids[new_index]), packed.positions[new_index], attention, lora)
+            final = torch.cat([final, hidden.final])
+            blocks = {index: torch.cat([states, hidden.blocks[index]]) for index, states in blocks.items()}
+        final = final.index_select(0, row_index)
+        blocks = {index: states.index_select(0, row_index) for index, states in blocks.items()}
+        return Reading(packed, final, blocks, self._log_probs(final, *choices, temperature))
+
+    def embed(self, packed: Packed, projector: nn.Module | None = None) -> Tensor:
         """Input embeddings, [places, width], with the projected photos in place."""
         words = self.words(packed.ids)
-        photos = self.projector(torch.cat([view.features for view in packed.views]).float())
-        return words.index_put((packed.ids == self.prompter.image_id,), photos.to(words.dtype))
+        photos = (projector or self.projector)(torch.cat([view.features for view in packed.views]).float())
+        spans = [
+            np.arange(len(view.features)) + start for view, start in zip(packed.views, packed.starts, strict=False)
+        ]
+        (places,) = upload(self.device, np.concatenate(spans))
+        return words.index_copy(0, places, photos.to(words.dtype))
 
     def words(self, ids: Tensor) -> Tensor:
         return self._rows(0, ids).to(self.language.dtype)
 
     def transform(
-        self, states: Tensor, positions: Tensor, seating: Seating, cache: dict[int, Tensor] | None = None
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Run the language model's blocks. Gives the normed final states, and the outputs that a head reads."""
-        model, kept = self.language.model, {}
-        shared = Pass(model, states, positions, seating)
-        for index, block in enumerate(model.layers):
-            states, memory = run_block(block, states, shared, cache.get(index) if cache else None)
-            if cache is not None:
-                cache[index] = memory
-            if index == self.grid_block or index in self.routed_blocks:
-                kept[index] = states
-        return rms_norm(model.norm, states), kept
+        self,
+        states: Tensor,
+        positions: Tensor,
+        attention: TreeAttention,
+        lora: Sequence[BlockLora],
+        *,
+        keep_keys: bool = False,
+    ) -> HiddenStates:
+        """Run the language model's blocks on [tokens, width]. Nothing in it reads from the device."""
+        model, execution = self.language.model, self.execution
+        outputs, all_keys_values = {}, []
+        with self._precision_of(self.language):
+            cosines, sines = model.rotary_emb(states, positions[None])
+            rotary = Rotary.of(cosines[0], sines[0])
+            for index, block in enumerate(model.layers):
+                arguments = block, lora[index], states, rotary, attention, index, execution
+                states, keys_values = execution.checkpointed(run_block, *arguments)
+                if keep_keys:
+                    all_keys_values.append(keys_values)
+                if index == self.grid_block or index in self.routed_blocks:
+                    outputs[index] = states
+            return HiddenStates(final=rms_norm(model.norm, states), blocks=outputs, keys_values=all_keys_values)
 
-    def next_log_probs(self, states: Tensor, positions: Tensor | int, temperature: float) -> Tensor:
+    def next_log_probs(self, states: Tensor, positions: Tensor, temperature: float) -> Tensor:
         """The tempered distribution over the symbols that the grammar allows at each position of an answer, in fp32."""
         rows = self._rows(-1, self.answer_ids)
         with torch.autocast(self.device.type, enabled=False):
             logits = states.float() @ (rows.float().T / temperature)
         return logits.masked_fill(~self.allowed[positions], -torch.inf).log_softmax(dim=-1)
+
+    def _read_tree(self, packed: Packed, weights: TunedWeights, *, keep_keys: bool) -> HiddenStates:
+        attention = TreeAttention(Seating.of_trees(packed.last, self.device))
+        lora = split_lora(self.language.model.layers, weights.lora)
+        states = self.embed(packed, weights.projector)
+        return self.transform(states, packed.positions, attention, lora, keep_keys=keep_keys)
+
+    def _choices(self, packed: Packed) -> tuple[Tensor, Tensor, Tensor]:
+        """For every decision: the place that predicts it, its position in its answer, and the symbol chosen."""
+        choices = [
+            (places[position - 1], position, answer[position])
+            for query, by_answer in zip(packed.queries, packed.answer_places, strict=True)
+            for answer, places in zip(query.answers, by_answer, strict=True)
+            for position in decisions(answer).tolist()
+        ]
+        places, positions, symbols = upload(self.device, *np.array(choices).T)
+        return places, positions, symbols
+
+    def _log_probs(
+        self, final: Tensor, places: Tensor, positions: Tensor, symbols: Tensor, temperature: float
+    ) -> Tensor:
+        log_probs = self.next_log_probs(final.index_select(0, places), positions, temperature)
+        return log_probs.gather(1, symbols[:, None])[:, 0]
+
+    def _precision_of(self, base: nn.Module) -> AbstractContextManager[object]:
+        """Weights in bf16 need no autocast, which on a GPU would make every norm fp32 and cast its result back.
+
+        Weights in fp32 keep it, without its cache of casts: a CUDA graph would go on reading those once they are freed.
+        """
+        kind = self.device.type
+        enabled = torch.is_autocast_enabled(kind) and base.dtype == torch.float32
+        return torch.autocast(kind, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
     def _rows(self, table: int, ids: Tensor) -> Tensor:
         weight = self.token_tables()[table]

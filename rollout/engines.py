@@ -23,7 +23,10 @@ class Engine(Protocol):
 
 
 class TorchEngine:
-    """Samples from the worker's own policy, so there is no second copy of the weights."""
+    """Samples from the worker's own policy, so there is no second copy of the weights.
+
+    If gradients are enabled, the pass over the prompts records them. Decoding never does.
+    """
 
     def __init__(self, policy: Policy, config: RolloutConfig) -> None:
         self.policy, self.config = policy, config
@@ -31,7 +34,8 @@ class TorchEngine:
     def sample(self, queries: Sequence[Query], seeds: Sequence[int]) -> Generation:
         shape = (self.config.rollouts_per_group, MAX_LENGTH)
         uniforms = np.stack([np.random.default_rng(seed).random(shape) for seed in seeds])
-        return decoder.sample(self.policy.vlim, queries, uniforms, self.config.temperature)
+        vlim = self.policy.vlim
+        return decoder.sample(vlim, vlim.prefill(queries), uniforms, self.config.temperature)
 
     def refresh(self) -> None:
         pass

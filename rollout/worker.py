@@ -1,7 +1,9 @@
 """A rollout worker: from samples to groups of answers and contours."""
 
+import logging
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -15,34 +17,76 @@ from contour_rl.data.seeds import stream
 from contour_rl.data.stopwatch import lap
 from contour_rl.policy.decoder import Decoded
 from contour_rl.policy.inspection import Inspectable
-from contour_rl.policy.model import Policy, Weights
+from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import box_counts, read_out, turns
-from contour_rl.policy.views import View
-from contour_rl.policy.vlim import Reading
+from contour_rl.policy.sync import FlatWeights, load_flat_weights
+from contour_rl.policy.transfer import download
+from contour_rl.policy.views import View, to_host
+from contour_rl.policy.vlim import Prefix, Reading
 from contour_rl.rollout.config import RolloutConfig
 from contour_rl.rollout.engines import Engine
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Generated:
+    groups: list[Group]
+    views: list[View]
+    """One for each group, on the worker's device."""
+    prefix: Prefix | None
 
 
 class RolloutWorker(Inspectable):
     def __init__(self, policy: Policy, engine: Engine, config: RolloutConfig, seed: int) -> None:
         self.policy, self.engine, self.config, self.seed = policy, engine, config, seed
         self.version = 0
+        self._groups_at_once = sys.maxsize
 
-    def load(self, version: int, weights: Weights) -> None:
-        self.policy.load_tuned(weights)
+    def load(self, version: int, weights: FlatWeights) -> None:
+        load_flat_weights(self.policy, weights)
         self.engine.refresh()
         self.version = version
 
-    @torch.no_grad()
     def roll_out(self, chunk: Chunk) -> tuple[list[Group], list[View]]:
         """A group and a view for each sample. Every draw is a function of the seed, the step and the slot."""
+        groups, views = self.generate_in_parts(chunk)
+        views = to_host(views)
+        lap("contours")
+        return groups, views
+
+    def generate_in_parts(self, chunk: Chunk) -> tuple[list[Group], list[View]]:
+        """The whole chunk at once, until that has run out of memory. Each time that it does, the parts are halved."""
+        groups: list[Group] = []
+        views: list[View] = []
+        while len(groups) < len(chunk.samples):
+            samples = chunk.samples[len(groups) : len(groups) + self._groups_at_once]
+            try:
+                generated = self.generate(Chunk(chunk.step, chunk.first_slot + len(groups), samples))
+            except torch.OutOfMemoryError:
+                if len(samples) == 1:
+                    raise
+            else:
+                groups += generated.groups
+                views += generated.views
+                del generated
+                continue
+            self._groups_at_once = len(samples) // 2
+            logger.warning("The GPU ran out of memory. Rolling out %d groups at a time.", self._groups_at_once)
+            self.policy.free_memory()
+        return groups, views
+
+    @torch.no_grad()
+    def generate(self, chunk: Chunk, *, with_gradients: bool = False) -> Generated:
+        """`with_gradients`, the pass over the prompts keeps its activations, so that an update can go on from it."""
         vlim, samples = self.policy.vlim, chunk.samples
         rngs = [stream("rollout", self.seed, chunk.step, chunk.first_slot + index) for index in range(len(samples))]
         with self.policy.autocast():
             views = vlim.look([sample.photo for sample in samples])
             queries = [Query(view, sample.expression) for view, sample in zip(views, samples, strict=True)]
-            drawn = self.engine.sample(queries, [int(rng.integers(2**62)) for rng in rngs])
+            with torch.set_grad_enabled(with_gradients):
+                drawn = self.engine.sample(queries, [int(rng.integers(2**62)) for rng in rngs])
             kept = [
                 group if sample.targets else _with_refusal(group)
                 for group, sample in zip(drawn.groups, samples, strict=True)
@@ -58,11 +102,8 @@ class RolloutWorker(Inspectable):
             Group(sample, self.version, [_rollout(one, next(log_probs)) for one in group], own)
             for sample, group, own in zip(samples, kept, contours, strict=True)
         ]
-        # A copy, since a slice of the tower's output would travel with the whole batch behind it.
-        distinct = {view.photo_id: view for view in views}
-        shipped = {key: replace(view, features=view.features.clone()).to("cpu") for key, view in distinct.items()}
         lap("contours")
-        return groups, [shipped[view.photo_id] for view in views]
+        return Generated(groups=groups, views=views, prefix=drawn.prefix)
 
     def _evolve(self, reading: Reading, wanted: np.ndarray, rngs: Sequence[np.random.Generator]) -> list[Contours]:
         head, sizes = self.policy.contour, self.policy.config.contour
@@ -71,7 +112,9 @@ class RolloutWorker(Inspectable):
         if not any(counts):
             return [Contours.empty(sizes.cycles, sizes.max_vertices, sizes.chunk, sizes.layers)] * len(counts)
         draws = [rng.standard_normal((count, *shape), np.float32) for rng, count in zip(rngs, counts, strict=True)]
-        noise = self.config.action_noise * torch.from_numpy(np.concatenate(draws)).to(self.policy.device)
+        noise = self.config.action_noise * torch.from_numpy(np.concatenate(draws)).to(
+            self.policy.device, non_blocking=True
+        )
 
         scene = head.observe(read_out(self.policy.vlim, reading, wanted))
         longest = len(scene.rings.index)
@@ -89,7 +132,7 @@ class RolloutWorker(Inspectable):
             padded(scene.rings.to_photo(sampled.path[:, -1]), 1),
             padded(scene.rings.to_photo(calm.path[:, -1]), 1),
         )
-        by_group = (np.split(field.cpu().numpy(), np.cumsum(counts)[:-1]) for field in fields)
+        by_group = (np.split(field.numpy(), np.cumsum(counts)[:-1]) for field in download(*fields))
         return [Contours(*own) for own in zip(*by_group, strict=True)]
 
 

@@ -20,7 +20,7 @@ from contour_rl.policy.layers import dropout
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import Readout, read_out
-from contour_rl.policy.rings import grid_points
+from contour_rl.policy.rings import Rings, grid_points, vertex_counts
 from contour_rl.sft import losses
 from contour_rl.sft.config import SftConfig
 from contour_rl.sft.targets import DISTANCE_GRID, REGION_EXTENT, jitter, make_targets
@@ -46,10 +46,10 @@ class Lesson:
 
 def weighted(terms: Mapping[str, Tensor], weights: Mapping[str, float], tally: Tally) -> Tensor:
     """The weighted sum of all values of all terms. Each term's mean is logged."""
-    sums = torch.stack([values.sum() for values in terms.values()])
-    for (name, values), total in zip(terms.items(), sums.tolist(), strict=True):
-        tally.add(f"loss/{name}", total, len(values))
-    return sums @ sums.new_tensor([weights[name] for name in terms])
+    sums = {name: values.sum() for name, values in terms.items()}
+    for name, total in sums.items():
+        tally.add_tensor(f"loss/{name}", total, len(terms[name]))
+    return torch.stack([weights[name] * total for name, total in sums.items()]).sum()
 
 
 class Tuning:
@@ -106,7 +106,7 @@ class Supervised(Tuning):
                 [Query(v, one.sample.expression, one.answers) for v, one in zip(views, lessons, strict=True)]
             )
         entropy = -reading.log_probs.sum()
-        tally.add("loss/cross_entropy", entropy.item(), len(reading.log_probs))
+        tally.add_tensor("loss/cross_entropy", entropy, len(reading.log_probs))
         yield entropy / self._decisions
         lap("tokens")
         if self.stage == 2 and any(lesson.sample.targets for lesson in lessons):
@@ -116,15 +116,18 @@ class Supervised(Tuning):
     def _contour_terms(self, lessons: Sequence[Lesson], readout: Readout) -> dict[str, Tensor]:
         head = self.policy.contour
         boxes = torch.from_numpy(np.concatenate([lesson.start_boxes for lesson in lessons])).to(readout.boxes)
+        # The targets are drawn on the host. It does so first, while the GPU is still busy with the tokens.
+        counts = vertex_counts(boxes, readout.photo_sizes, head.config)
+        truths = [lesson.sample.masks[index] for lesson in lessons for index in answer_order(lesson.sample)]
+        targets = make_targets(truths, Rings(boxes, counts), self.config.region_grid, self.config.rings)
+        targets = targets.to(self.policy.device)
         torch.manual_seed(lessons[0].dropout_seed)
         with self.policy.autocast(), dropout(head, self.config.dropout):
-            scene = head.observe(replace(readout, boxes=boxes))
+            scene = head.observe(replace(readout, boxes=boxes), counts)
             evolution = head.evolve(scene)
-            cells = scene.rings.to_photo(grid_points(DISTANCE_GRID, REGION_EXTENT, boxes.device)[None])
+            cells = scene.rings.to_photo(grid_points(DISTANCE_GRID, REGION_EXTENT, self.policy.device)[None])
             distance = head.distance(scene.pixels.sample(cells))[..., 0].float()
         rings, path, chunk = scene.rings, evolution.path, head.config.chunk
-        truths = [lesson.sample.masks[index] for lesson in lessons for index in answer_order(lesson.sample)]
-        targets = make_targets(truths, rings, self.config.region_grid, self.config.rings)
         routing = torch.cat([routing.probabilities for routing in evolution.routings], dim=1)
         return {
             "trajectory": losses.trajectory(rings, path, targets.ring, chunk),

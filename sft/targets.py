@@ -28,6 +28,9 @@ class Targets:
     distance: Tensor
     """Signed distance to the outline on the distance grid, positive inside, [instances, cells]."""
 
+    def to(self, device: torch.device) -> "Targets":
+        return Targets(*(part.to(device, non_blocking=True) for part in (self.ring, self.region, self.distance)))
+
 
 def jitter(boxes: np.ndarray, progress: float, rng: np.random.Generator) -> np.ndarray:
     """Move each edge, so that the head learns to start from a box that is not quite right."""
@@ -37,10 +40,11 @@ def jitter(boxes: np.ndarray, progress: float, rng: np.random.Generator) -> np.n
 
 
 def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int, parts: str = "bridged") -> Targets:
+    """For rings on the host."""
     region_cells, distance_cells = (grid_points(side, REGION_EXTENT).numpy() for side in (region_grid, DISTANCE_GRID))
-    centres, sizes, goals = (tensor.cpu().numpy().copy() for tensor in (rings.centre, rings.size, rings.ellipse()))
+    centres, sizes, goals = (tensor.numpy() for tensor in (rings.centre, rings.size, rings.ellipse()))
     regions, distances = [], []
-    for truth, centre, size, goal, count in zip(truths, centres, sizes, goals, rings.counts.tolist(), strict=True):
+    for truth, centre, size, goal, count in zip(truths, centres, sizes, goals, rings.host_counts, strict=True):
         taught, edge, ring = _outline(truth["counts"], *truth["size"], parts)
         dense = masks.decode(taught)
         centre, size = centre * dense.shape[::-1], size * dense.shape[::-1]
@@ -49,7 +53,7 @@ def make_targets(truths: Sequence[Rle], rings: Rings, region_grid: int, parts: s
         gaps = cdist(distance_cells, (edge - centre) / size, "sqeuclidean").min(axis=1) ** 0.5
         gaps = gaps.clip(max=DISTANCE_LIMIT)
         distances.append(np.where(masks.covers(dense, centre + size * distance_cells), gaps, -gaps))
-    return Targets(*(torch.from_numpy(np.stack(part)).to(rings.size) for part in (list(goals), regions, distances)))
+    return Targets(*(torch.from_numpy(np.array(part, np.float32)) for part in (goals, regions, distances)))
 
 
 @lru_cache(maxsize=64)

@@ -87,6 +87,18 @@ def shaken(weights, part="", scale=0.02, seed=0):
     }
 
 
+@torch.no_grad()
+def with_weights(policy, weights):
+    for name, parameter in policy.tuned().items():
+        parameter.copy_(weights[name])
+    return policy
+
+
+def shaken_tiny(part="", scale=0.02, seed=0):
+    policy = tiny()
+    return with_weights(policy, shaken(policy.tuned(), part, scale, seed))
+
+
 def rollout_worker(engine="torch", scratch=None, policy=None, seed=0, **settings):
     if engine == "vllm":
         gc.collect()  # Whenever an earlier vLLM is freed, it takes the state of any other in this process with it.

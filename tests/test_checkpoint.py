@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from support import mixed_samples, shaken, tiny
+from support import mixed_samples, shaken, tiny, with_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from contour_rl.data.errors import UserError
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 def test_a_saved_policy_loads_as_it_was(tmp_path):
     policy = tiny()
-    policy.load_tuned(shaken(policy.tuned()))
+    with_weights(policy, shaken(policy.tuned()))
     policy.contour.supervised_steps = 123
     save_policy(policy, tmp_path / "model")
     loaded = load_policy(str(tmp_path / "model"), CPU)
@@ -32,7 +32,7 @@ def test_a_saved_policy_loads_as_it_was(tmp_path):
 
 def test_plain_transformers_and_peft_load_the_language_model_and_its_adapter(tmp_path):
     policy = tiny()
-    policy.load_tuned(shaken(policy.tuned(), "lora_"))
+    with_weights(policy, shaken(policy.tuned(), "lora_"))
     save_policy(policy, tmp_path / "model")
     assert {path.suffix for path in (tmp_path / "model").iterdir()} == {".json", ".safetensors"}
     reading = policy.vlim([Query(policy.vlim.look([mixed_samples()[0].photo])[0], "the red one")])

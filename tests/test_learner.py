@@ -98,7 +98,7 @@ def three_steps(folder, *, resume=False, muon=False):
         learner.update(2, batch)
         learner.save(folder / "saved")
     learner.update(3, batch)
-    return torch.cat([weight.flatten() for weight in learner.weights().values()])
+    return torch.cat([weight.detach().flatten() for weight in learner.policy.tuned().values()])
 
 
 def with_a_bad_step(bad):
@@ -152,9 +152,10 @@ def test_stage_two_freezes_the_vlim_when_told(one_rank):
     objective = Supervised(tiny(), SftConfig(vlim_steps=1, region_grid=16), stage=2, seed=0)
     learner, changed = Learner(objective, config_of(weight_decay=0.05), steps=10), []
     for step in (1, 2):
-        before = learner.weights()
+        before = {name: weight.clone() for name, weight in learner.policy.tuned().items()}
         learner.update(step, as_batch(mixed_samples()))
-        changed.append({name.split(".")[0] for name, new in learner.weights().items() if not new.equal(before[name])})
+        after = learner.policy.tuned()
+        changed.append({name.split(".")[0] for name, new in after.items() if not new.equal(before[name])})
     assert changed == [{"vlim", "contour"}, {"contour"}]
 
 

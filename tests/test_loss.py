@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from support import loss_of, mixed_samples, rollout_worker, scored, shaken, tiny
+from support import loss_of, mixed_samples, rollout_worker, scored, shaken, tiny, with_weights
 
 from contour_rl.data.tally import Tally
 from contour_rl.learner.config import GrpoConfig
@@ -55,9 +55,9 @@ def test_loss_and_gradients_match_one_rollout_at_a_time(estimator, reference):
     groups = [with_engine_error(group, np.random.default_rng(0)) for group in groups]
     policy, anchor = tiny(), tiny()
     grpo = objective(policy, estimator=estimator, reference=reference)
-    policy.load_tuned(shaken(shaken(policy.tuned(), "vlim", 0.012), "contour", 0.0007))
+    with_weights(policy, shaken(shaken(policy.tuned(), "vlim", 0.012), "contour", 0.0007))
     if reference == "no_lora":
-        anchor.load_tuned({name: weight * ("lora_B" not in name) for name, weight in policy.tuned().items()})
+        with_weights(anchor, {name: weight * ("lora_B" not in name) for name, weight in policy.tuned().items()})
 
     tally = Tally()
     packed = loss_of(grpo, grpo.prepare(1, [(groups, views, scores)], tally), tally)

@@ -46,7 +46,8 @@ def test_seated_at_tables_each_token_still_sees_exactly_its_ancestors(seed):
 def test_what_the_decoder_keeps_is_what_a_further_pass_would_read():
     vlim, samples = tiny().vlim, mixed_samples()
     queries = list(map(Query, vlim.look([s.photo for s in samples]), [s.expression for s in samples]))
-    found = decoder.sample(vlim, queries, np.random.default_rng(0).random((len(queries), 4, MAX_LENGTH)), 1.3)
+    uniforms = np.random.default_rng(0).random((len(queries), 4, MAX_LENGTH))
+    found = decoder.sample(vlim, vlim.prefill(queries), uniforms, 1.3)
     queries = [
         replace(q, answers=[REFUSAL, *(one.answer for one in own)])
         for q, own in zip(queries, found.groups, strict=True)

@@ -22,8 +22,10 @@ from contour_rl.data.records import Chunk
 from contour_rl.learner.config import LearnerConfig
 from contour_rl.learner.worker import Learner
 from contour_rl.policy import names
+from contour_rl.policy.attention import TreeAttention
 from contour_rl.policy.checkpoint import load_policy, save_policy
 from contour_rl.policy.config import TINY_CONFIG, Architecture
+from contour_rl.policy.lora import split_lora
 from contour_rl.policy.manifest import read_config
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
@@ -210,8 +212,9 @@ def check_language(policy, language):
     ids = torch.tensor([[5, 80, 33, 200, 7]])
     expected = AutoModelForCausalLM.from_pretrained(language, dtype=torch.float32)(ids).logits
     known = policy.vlim.prompter.tokenizer.get_vocab_size() - policy.config.new_tokens
-    row = Seating.of_trees(np.full(5, 4), policy.device)
-    states, _ = policy.vlim.transform(policy.vlim.words(ids[0]), torch.arange(5), row)
+    vlim, causal = policy.vlim, TreeAttention(Seating.of_trees(np.full(5, 4), policy.device))
+    lora = split_lora(vlim.language.model.layers, vlim.tuned_weights().lora)
+    states = vlim.transform(vlim.words(ids[0]), torch.arange(5), causal, lora).final
     torch.testing.assert_close(
         policy.vlim.language.lm_head(states)[:, :known], expected[0, :, :known], atol=2e-4, rtol=0
     )

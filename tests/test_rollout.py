@@ -6,7 +6,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from support import loss_of, mixed_samples, needs_vllm, rollout_worker, scored, shaken, tiny
+from support import loss_of, mixed_samples, needs_vllm, rollout_worker, scored, shaken, shaken_tiny, tiny, with_weights
 
 from contour_rl.data.answers import REFUSAL
 from contour_rl.data.errors import UserError
@@ -18,6 +18,7 @@ from contour_rl.learner.config import GrpoConfig
 from contour_rl.learner.grpo import Grpo
 from contour_rl.policy.checkpoint import load_policy
 from contour_rl.policy.model import is_base
+from contour_rl.policy.sync import flatten_weights
 from contour_rl.rollout.engines import TorchEngine
 
 CHUNK = Chunk(1, 0, mixed_samples())
@@ -32,7 +33,7 @@ def started(request, tmp_path_factory):
 def worker(started):
     """vLLM is slow to start, so tests share a worker and each gets it as new."""
     config = started.config
-    started.load(0, tiny().tuned())
+    started.load(0, flatten_weights(tiny()))
     yield started
     started.config = started.engine.config = config
 
@@ -81,9 +82,8 @@ def test_each_part_of_a_weight_sync_arrives(worker, part):
         return np.concatenate([g.contours.calm for g in groups]) if part == "contour" else engine_log_probs(groups)
 
     before, _ = worker.roll_out(CHUNK)
-    learner = tiny()
-    learner.load_tuned(shaken(learner.tuned(), part, 0.01))
-    worker.load(1, learner.tuned())
+    learner = shaken_tiny(part, 0.01)
+    worker.load(1, flatten_weights(learner))
     batch = scored(worker, CHUNK.samples)
     old, new = outputs(before), outputs(batch[0][0])
     assert old.shape != new.shape or np.abs(old - new).max() > 0.005
@@ -92,29 +92,31 @@ def test_each_part_of_a_weight_sync_arrives(worker, part):
 
 
 def test_weights_whose_names_do_not_match_are_refused(worker):
+    learner = tiny()
+    learner.vlim.adapter = learner.vlim.projector
+    del learner.vlim.projector
     with pytest.raises(ValueError, match="don't match"):
-        worker.load(1, {name.replace("lora_", "adapter_"): weight for name, weight in tiny().tuned().items()})
+        worker.load(1, flatten_weights(learner))
 
 
 def test_no_cache_outlives_a_weight_update(worker):
     """Only LoRA changes, so the prompts' embeddings stay the same, and a stale prefix would be a hit."""
     worker.roll_out(CHUNK)
-    cold = tiny()
-    cold.load_tuned(shaken(cold.tuned(), "lora_", 0.03))
-    worker.load(1, cold.tuned())
+    cold = shaken_tiny("lora_", 0.03)
+    worker.load(1, flatten_weights(cold))
     assert check_agreement(cold, *worker.roll_out(CHUNK), 0.7, "the worker") < 1e-4
 
 
 def test_the_base_does_not_drift_in_100_syncs(worker):
     before, _ = worker.roll_out(CHUNK)
-    original = tiny()
+    original, learner = tiny(), tiny()
     for version in range(100):
-        worker.load(version, shaken(original.tuned(), "lora_", 0.1, seed=version))
+        worker.load(version, flatten_weights(with_weights(learner, shaken(original.tuned(), "lora_", 0.1, version))))
         if version % 25 == 0:
             worker.roll_out(replace(CHUNK, samples=CHUNK.samples[:1]))
     expected = dict(original.named_parameters())
     assert all(torch.equal(p, expected[name]) for name, p in worker.policy.named_parameters() if is_base(name))
-    worker.load(100, original.tuned())
+    worker.load(100, flatten_weights(original))
     after, _ = worker.roll_out(CHUNK)
     assert answers_of(after) == answers_of(before)
     np.testing.assert_allclose(engine_log_probs(after), engine_log_probs(before), atol=1e-4)
@@ -170,11 +172,11 @@ def test_a_mismatch_is_reported_with_its_cause(worker):
     with pytest.raises(UserError, match="leaves the temperature out"):
         check()
     worker.engine.config = worker.config
-    worker.load(1, shaken(tiny().tuned(), "lora_", 0.05))
+    worker.load(1, flatten_weights(shaken_tiny("lora_", 0.05)))
     with pytest.raises(UserError, match="its weights are not the learner's"):
         check()
     if not isinstance(worker.engine, TorchEngine):  # Only vLLM keeps an adapter of its own, which can go stale.
-        worker.policy.load_tuned(tiny().tuned())
+        with_weights(worker.policy, tiny().tuned())
         with pytest.raises(UserError, match="another adapter"):
             check()
 
