@@ -3,6 +3,7 @@
 Its tensors hold real numbers in host memory, and torch treats them as CUDA tensors. It reproduces CUDA's autocast, its
 errors, graph capture and replay, and the size of the card. It does not reproduce the kernels' own rounding, work that
 overlaps on several streams, NCCL or fragmentation. It serves one process, so runs need `cluster.address=none`.
+It does not support `torch.inference_mode`, and only the thread that installed it can make tensors on it.
 
 SIMULATED_GIB sets the size of the card. SIMULATED_REPORT names a file that gets `report()` as JSON at exit.
 """
