@@ -11,6 +11,7 @@ from contour_rl.data import workload
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import Sample
 from contour_rl.policy import Segmenter
+from contour_rl.policy.checkpoint import load_for_inference
 from contour_rl.policy.inference import predict
 from contour_rl.policy.model import Policy
 from contour_rl.reward.code import Code
@@ -108,7 +109,8 @@ def segmenter(case: Case) -> Work:
 
 
 def _tuned_policy(case: Case) -> Policy:
-    policy = roles.load(configure(TrainRun, "paper", case.model), case.model)
+    """It is loaded as `eval` and `Segmenter.from_pretrained` load theirs, and has an adapter as a trained one does."""
+    policy = load_for_inference(case.model)
     policy.add_adapter()
     return policy
 

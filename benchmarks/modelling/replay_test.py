@@ -10,7 +10,7 @@ from contour_rl.cluster import roles
 from contour_rl.cluster.config import TrainRun
 from contour_rl.data.generate import scene_samples
 from contour_rl.data.records import Chunk, Rollout
-from contour_rl.policy.model import is_lora
+from contour_rl.policy.model import Policy, is_lora
 from contour_rl.rollout.engines import TorchEngine
 from contour_rl.rollout.worker import RolloutWorker
 from modelling.cases import configure
@@ -29,8 +29,8 @@ def why_replay_fails() -> str | None:
     _roll_out(graphed, scene=0)
     for trial in ("on new inputs", "with new LoRA weights"):
         if trial == "with new LoRA weights":
-            _change_lora(eager)
-            _change_lora(graphed)
+            _change_lora(eager.policy)
+            _change_lora(graphed.policy)
         expected = _roll_out(eager, scene=1)
         replays = device.graph_replays
         found = _roll_out(graphed, scene=1)
@@ -54,14 +54,13 @@ def _roll_out(worker: RolloutWorker, scene: int) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts]
 
 
-def _change_lora(worker: RolloutWorker) -> None:
+@torch.no_grad()
+def _change_lora(policy: Policy) -> None:
+    """The change is in place, as the optimiser's is, and the same for every policy."""
     generator = torch.Generator().manual_seed(0)
-    weights = {}
-    for name, parameter in worker.policy.tuned().items():
-        weights[name] = parameter.detach().cpu()
+    for name, parameter in policy.tuned().items():
         if is_lora(name):
-            weights[name] += 0.02 * torch.randn(parameter.shape, generator=generator)
-    worker.load(worker.version + 1, weights)
+            parameter += 0.02 * torch.randn(parameter.shape, generator=generator).to(policy.device)
 
 
 def _agree(found: Rollout, expected: Rollout) -> bool:
