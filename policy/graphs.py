@@ -35,6 +35,7 @@ class CudaGraphs:
         self._captured: OrderedDict[tuple[torch.Size, ...], _Captured] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
         self._addresses: list[int] = []
+        self._stream = torch.cuda.Stream(device)
 
     def buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
         """A flat tensor of at least `size` that keeps its address. Growing one drops the graphs that point to it."""
@@ -76,6 +77,7 @@ class CudaGraphs:
         expected = function(*inputs)  # It also loads and tunes the kernels, which can't be done during a capture.
         try:
             captured = self._capture(function, [tensor.clone() for tensor in inputs])
+            captured.output.fill_(torch.nan)  # So that a graph which recorded nothing can't pass.
             captured.graph.replay()
             require_close([captured.output], [expected], self.dtype)
         except torch.OutOfMemoryError:
@@ -94,11 +96,12 @@ class CudaGraphs:
         if not self._captured:  # A pool ends with the last graph that used it.
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        # A capture that fails leaves its own stream current, so the outer block puts ours back. NCCL's watchdog
+        # A capture that fails leaves its own stream current, so the second block puts ours back. NCCL's watchdog
         # thread calls CUDA at any time, which only the mode thread_local allows.
         with (
+            torch.cuda.device(self.device),
             torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
         ):
             output = function(*inputs)
         return _Captured(graph=graph, inputs=inputs, output=output)

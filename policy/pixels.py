@@ -57,7 +57,9 @@ class ConvBlock(nn.Sequential):
     def _forward(self, maps: Tensor) -> Tensor:
         convolution, norm = self
         pixels = convolution(maps).permute(0, 2, 3, 1)
-        activated = self.execution.compiled(norm_and_gelu, norm, pixels.flatten(0, 2))
+        # A plain view would show the compiler the batch behind it, and a batch of one would be compiled anew.
+        flat = torch.ops.aten._unsafe_view(pixels.contiguous(), (-1, pixels.shape[-1]))
+        activated = self.execution.compiled(norm_and_gelu, norm, flat)
         return activated.view(pixels.shape).permute(0, 3, 1, 2)
 
 

@@ -28,6 +28,6 @@ def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
 def download(*tensors: Tensor) -> list[Tensor]:
     """Copies on the host. The host waits once, after the last has been queued."""
     copies = [tensor.detach().to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-    if any(tensor.device.type == "cuda" for tensor in tensors):
-        torch.cuda.synchronize()
+    for device in {tensor.device for tensor in tensors if tensor.device.type == "cuda"}:
+        torch.cuda.synchronize(device)
     return copies

@@ -10,9 +10,20 @@ from contour_rl.cluster.offline import keep_local
 from contour_rl.data.generate import write_scenes
 
 keep_local()
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")  # The tests are the same on a machine with a GPU.
+# The tests are the same on a machine with a GPU. Only those of test_gpu.py are shown it.
+os.environ.setdefault("CONTOUR_RL_TEST_GPU", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
-LONGEST = ("test_runs", "test_faults", "test_cluster", "test_swapping", "test_network", "test_s3", "test_recipe")
+LONGEST = (
+    "test_runs",
+    "test_faults",
+    "test_cluster",
+    "test_gpu",
+    "test_swapping",
+    "test_network",
+    "test_s3",
+    "test_recipe",
+)
 
 
 def pytest_collection_modifyitems(items):

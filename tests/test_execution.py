@@ -40,10 +40,9 @@ def gradients(objective, batch):
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         loss = loss_of(objective, items, Tally())
-    found = {}
-    for branch, weights in objective.branches().items():
-        parts = torch.autograd.grad(loss, weights, retain_graph=branch == "vlim", materialize_grads=True)
-        found[branch] = torch.cat([part.flatten() for part in parts])
+    branches = objective.branches()
+    parts = iter(torch.autograd.grad(loss, [*branches["vlim"], *branches["head"]], materialize_grads=True))
+    found = {branch: torch.cat([next(parts).flatten() for _ in weights]) for branch, weights in branches.items()}
     return found, sum(saved.values())
 
 

@@ -49,10 +49,7 @@ class Case:
 
 def configure(kind: type[RunConfig], preset: str, model: str) -> RunConfig:
     """The model gives no credit for fusion, so nothing is compiled."""
-    overrides = [f"model={model}", "data=/unused", "cluster.address=none"]
-    if "compile" in kind.model_fields:
-        overrides.append("compile=false")
-    return load_config(kind, preset, overrides)
+    return load_config(kind, preset, [f"model={model}", "data=/unused", "cluster.address=none", "compile=false"])
 
 
 def rl_step(case: Case) -> Work:

@@ -1,7 +1,5 @@
 """The test that graphs must pass, with real numbers, before a replay counts as one launch."""
 
-from importlib import import_module
-
 import numpy as np
 import simulation
 import torch
@@ -10,12 +8,12 @@ from contour_rl.cluster import roles
 from contour_rl.cluster.config import TrainRun
 from contour_rl.data.generate import scene_samples
 from contour_rl.data.records import Chunk, Rollout
+from contour_rl.policy.acceleration import accelerate
 from contour_rl.policy.model import Policy, is_lora
 from contour_rl.rollout.engines import TorchEngine
 from contour_rl.rollout.worker import RolloutWorker
 from modelling.cases import configure
 
-ACCELERATION = "contour_rl.policy.acceleration"
 TOLERANCE = 1e-3
 """It applies to log-probs in fp32."""
 
@@ -23,8 +21,6 @@ TOLERANCE = 1e-3
 def why_replay_fails() -> str | None:
     """Sample with graphs and without: first to capture, then on new inputs, then with new LoRA weights."""
     device = simulation.install()
-    if "cuda_graphs" not in TrainRun.model_fields:
-        return "the decoder has no graphs"
     eager, graphed = _worker(cuda_graphs=False), _worker(cuda_graphs=True)
     _roll_out(graphed, scene=0)
     for trial in ("on new inputs", "with new LoRA weights"):
@@ -42,10 +38,10 @@ def why_replay_fails() -> str | None:
 
 
 def _worker(cuda_graphs: bool) -> RolloutWorker:
-    config = configure(TrainRun, "tiny", "tiny").model_copy(update={"precision": "fp32", "cuda_graphs": False})
+    config = configure(TrainRun, "tiny", "tiny").model_copy(update={"precision": "fp32"})
     policy = roles.load(config, "tiny")
     policy.add_adapter()
-    import_module(ACCELERATION).accelerate(policy, cuda_graphs=cuda_graphs, compile=False)
+    accelerate(policy, cuda_graphs=cuda_graphs, compile=False)
     return RolloutWorker(policy, TorchEngine(policy, config.rollout), config.rollout, config.seed)
 
 
