@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import IO
 
 from contour_rl.data.errors import UserError
-from contour_rl.data.s3 import Place, S3Path
+from contour_rl.data.s3 import Place, S3Path, few_retries
 
 LOCK = "lock"
 BEAT_SECONDS = 3
+SLOWEST_BEAT_SECONDS = 30
 MISSED_BEATS = 4
 
 
@@ -23,10 +24,17 @@ def _taken(folder: object) -> UserError:
 def is_held(folder: Place) -> bool:
     with suppress(FileNotFoundError):
         if isinstance(folder, S3Path):
-            return time.time() - float((folder / LOCK).read_bytes().split()[-1]) < BEAT_SECONDS * MISSED_BEATS
+            lease = (folder / LOCK).read_bytes()
+            return time.time() - float(lease.split()[-1]) < _interval(lease) * MISSED_BEATS
         with (folder / LOCK).open() as file:
             return not _try_lock(file, fcntl.LOCK_SH)
     return False
+
+
+def _interval(lease: bytes) -> float:
+    """A lease is its holder's name, the seconds between its beats, and the time. Older ones have no interval."""
+    fields = lease.split()
+    return float(fields[1]) if len(fields) == 3 else BEAT_SECONDS
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:
@@ -63,11 +71,11 @@ class Lease:
         self._closing = threading.Event()
         if found := self._read():
             for _ in range(MISSED_BEATS):
-                time.sleep(BEAT_SECONDS)
+                time.sleep(_interval(found))
                 if self._read() not in (found, b""):
                     raise _taken(folder)
         self._write()
-        time.sleep(1)  # Of two runs that start together, the one that wrote last holds it.
+        time.sleep(1 + self._latency)  # Of two runs that start together, the one that wrote last holds it.
         self.confirm()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
@@ -80,21 +88,25 @@ class Lease:
     def close(self) -> None:
         self._closing.set()
         self._heart.join()
-        with suppress(OSError, UserError):
+        with suppress(OSError, UserError), few_retries():
             self.confirm()
             self._folder.remove([LOCK])
 
     def _beat(self) -> None:
-        with suppress(UserError):
+        with suppress(UserError), few_retries():
             while not self._closing.wait(BEAT_SECONDS):
                 with suppress(OSError):
                     self.confirm()
                     self._write()
 
     def _read(self) -> bytes:
+        started, lease = time.monotonic(), b""
         with suppress(FileNotFoundError):
-            return (self._folder / LOCK).read_bytes()
-        return b""
+            lease = (self._folder / LOCK).read_bytes()
+        self._latency = time.monotonic() - started
+        return lease
 
     def _write(self) -> None:
-        (self._folder / LOCK).write_bytes(self._name + f" {time.time()}".encode())
+        """A beat is a read and a write, which take about three reads' time. On a slow server that is most of it."""
+        interval = min(BEAT_SECONDS + 3 * self._latency, SLOWEST_BEAT_SECONDS)
+        (self._folder / LOCK).write_bytes(self._name + f" {interval:05.2f} {time.time():.3f}".encode())

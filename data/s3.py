@@ -3,7 +3,9 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
@@ -13,6 +15,11 @@ from typing import Any
 from contour_rl.data.errors import UserError
 
 SCHEME = "s3://"
+CONNECT_SECONDS, SILENCE_SECONDS = 10, 30
+"""A request fails after this long with no connection, or with no data. pyarrow's defaults are 1 and 3."""
+RETRIES, FEW_RETRIES = 12, 2
+"""The pause before a retry doubles from 50 ms, so 12 outlast an outage of 100 s."""
+_retries = ContextVar("retries", default=RETRIES)
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class S3Path:
 
     @property
     def _system(self) -> Any:
-        return _connect(self.key.partition("/")[0])
+        return _connect(self.key.partition("/")[0])[_retries.get()]
 
 
 Place = Path | S3Path
@@ -109,9 +116,32 @@ def place(name: str | os.PathLike[str] | S3Path) -> Place:
     return Path(text).expanduser()
 
 
+@contextmanager
+def few_retries() -> Iterator[None]:
+    """For this thread's requests that will be made again soon, and should not wait out an outage."""
+    token = _retries.set(FEW_RETRIES)
+    try:
+        yield
+    finally:
+        _retries.reset(token)
+
+
 @cache
-def _connect(bucket: str) -> Any:
-    """Credentials, region and endpoint come from AWS's usual variables and files."""
+def _connect(bucket: str) -> dict[int, Any]:
+    """A client for each number of retries. Credentials, region and endpoint come from AWS's usual variables and files.
+
+    They are made together: making one waits for every request in flight, and holds the GIL meanwhile.
+    """
     from pyarrow import fs
 
-    return fs.FileSystem.from_uri(SCHEME + bucket)[0]
+    region = fs.FileSystem.from_uri(SCHEME + bucket)[0].region  # A URI finds the bucket's region, but sets no timeouts.
+    return {
+        retries: fs.S3FileSystem(
+            region=region,
+            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            connect_timeout=CONNECT_SECONDS,
+            request_timeout=SILENCE_SECONDS,
+            retry_strategy=fs.AwsDefaultS3RetryStrategy(retries),
+        )
+        for retries in (RETRIES, FEW_RETRIES)
+    }

@@ -1,10 +1,14 @@
 """Data sets, models and run folders on an S3-compatible server that the tests start on loopback."""
 
 import os
+import select
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing, suppress
 from importlib.util import find_spec
 
 import pytest
@@ -12,10 +16,14 @@ from running import Running, assert_same_run
 from support import printed, run
 
 from contour_rl.cluster import locks
+from contour_rl.cluster.config import TrainRun
+from contour_rl.cluster.folder import RunFolder
+from contour_rl.data import s3
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import staged
 from contour_rl.data.s3 import S3Path
 from contour_rl.scripts.cli import main
+from contour_rl.scripts.configs import load_config
 
 pytestmark = pytest.mark.skipif(not find_spec("moto"), reason="needs moto, from the dev group")
 
@@ -46,6 +54,69 @@ def bucket(tmp_path_factory):
             yield S3Path("lab")
         finally:
             server.kill()
+
+
+class Relay(socketserver.BaseRequestHandler):
+    """Holds each request for the server's `delay`, and hangs up until its `back_at`."""
+
+    def handle(self):
+        proxy, client = self.server, self.request
+        with suppress(OSError), socket.create_connection(proxy.upstream) as upstream:
+            while True:
+                source = select.select([client, upstream], [], [])[0][0]
+                if not (data := source.recv(1 << 16)) or time.monotonic() < proxy.back_at:
+                    return
+                if data.startswith((b"GET ", b"HEAD ", b"PUT ", b"POST ", b"DELETE ")):
+                    time.sleep(proxy.delay)
+                (upstream if source is client else client).sendall(data)
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """In front of the bucket's server."""
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.upstream = "127.0.0.1", int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
+        server.daemon_threads, server.delay, server.back_at = True, 0, 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{server.server_address[1]}")
+        s3._connect.cache_clear()
+        yield server
+        s3._connect.cache_clear()
+        server.shutdown()
+
+
+def test_a_server_that_answers_in_eight_seconds_works(bucket, proxy):
+    (bucket / "slow").write_bytes(b"there")
+    proxy.delay, started = 8, time.monotonic()
+    with s3.few_retries():
+        assert (bucket / "slow").is_file()
+    assert time.monotonic() - started > 8
+
+
+def test_a_checkpoint_waits_out_an_outage_and_the_logs_do_not(bucket, proxy):
+    with closing(RunFolder(load_config(TrainRun, "tiny", [f"out={bucket}/outage"]), {}, None)) as folder:
+        (folder.path / "metrics.jsonl").touch()
+        with folder.checkpoints.saving(1, {"best": None}) as draft:
+            (draft / "state.safetensors").write_bytes(b"weights")
+            proxy.back_at = time.monotonic() + 5
+            with folder.weathering():
+                folder.share_logs(now=True)
+            assert time.monotonic() < proxy.back_at
+        folder.confirm_lock()
+        assert (folder.checkpoints.latest().folder / "state.safetensors").read_bytes() == b"weights"
+
+
+def test_a_holder_on_a_slow_server_is_not_taken_for_dead(bucket, proxy, monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.4)
+    proxy.delay = 0.4
+    with closing(locks.Lease(bucket / "far")):
+        assert locks.is_held(bucket / "far")
+
+
+def test_an_older_lease_with_no_interval_is_read(bucket):
+    for age, held in ((0, True), (60, False)):
+        (bucket / "old/lock").write_bytes(f"name {time.time() - age}".encode())
+        assert locks.is_held(bucket / "old") == held
 
 
 def test_a_run_on_s3_is_killed_and_resumed_bit_for_bit(bucket, short_run, unbroken, tmp_path, capsys):
