@@ -10,10 +10,14 @@ from contour_rl.data.s3 import SCHEME, S3Path, place
 from contour_rl.policy.config import TINY, UNTRAINED
 from contour_rl.policy.stand_ins import stand_in
 
-HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
+WORD = r"\w[\w.-]*"
+HUB_NAME = re.compile(rf"(?P<owner>{WORD})/{WORD}(@{WORD}(/{WORD})*)?", re.ASCII)
+"""OWNER/NAME, or OWNER/NAME@REVISION with a commit, a tag or a branch."""
 CONFIG = ["config.json"]
 EVERYTHING = ["*.json", "merges.txt", "*.safetensors"]
 """No code and no pickle is ever downloaded."""
+_commits: dict[str, str] = {}
+"""What each hub name first meant in this process, so that a config and its weights are of one commit."""
 
 
 def absolute(model: str) -> str:
@@ -31,6 +35,8 @@ def locate(model: str, *, weights: bool = True) -> list[Path]:
         return [Path(__file__).with_name(TINY)]
     parts = _parts(model)
     if not all(map(_may_exist, parts)):
+        if "@" in model:
+            raise UserError(f"no model at {model}: a revision follows a hub name only, as in OWNER/NAME@REVISION")
         raise UserError(
             f"no model at {model}: give a folder such as RUN/final, a hub name, TOWER+LANGUAGE to assemble, or {TINY}"
         )
@@ -56,19 +62,27 @@ def _parts(model: str) -> list[str]:
 def _may_exist(name: str) -> bool:
     """A slip in `runs/one` must not be sent to the hub."""
     match = HUB_NAME.fullmatch(name)
-    return _path(name).is_dir() or name.startswith(SCHEME) or (match is not None and not Path(match[1]).exists())
+    return _path(name).is_dir() or name.startswith(SCHEME) or (match is not None and not Path(match["owner"]).exists())
 
 
 def _download(name: str, weights: bool) -> Path:
-    """The cache is asked first, so a warm one needs no network, and every worker gets the same revision."""
+    """The cache is asked first, so a warm one needs no network."""
     files = EVERYTHING if weights else CONFIG
     if isinstance(remote := place(name), S3Path):
         return remote.cached(files)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    repository, _, asked = name.partition("@")
+    revision = _commits.get(name, asked or "main")
 
     def snapshot(*, cached: bool) -> Path:
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*", local_files_only=cached))
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=files, ignore_patterns="*/*", local_files_only=cached
+        )
+        _commits[name] = Path(folder).name
+        return Path(folder)
 
     with suppress(OSError, ValueError):
         folder = snapshot(cached=True)
@@ -76,6 +90,8 @@ def _download(name: str, weights: bool) -> Path:
             return folder
     try:
         return snapshot(cached=False)
+    except RevisionNotFoundError:
+        raise UserError(f"{repository} has no commit, tag or branch {revision} on the Hugging Face hub") from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is not a folder, and can't be had from the Hugging Face hub: {reason}") from None

@@ -260,7 +260,8 @@ def test_an_assembled_llama_samples_alike_on_vllm(tmp_path):
 def test_the_small_preset_is_the_real_dinov2_and_smollm2():
     config = load_config(SftRun, "small", ["stage=1"])
     tower, language = config.model.split("+")
-    if not all(isinstance(try_to_load_from_cache(name, "model.safetensors"), str) for name in (tower, language)):
+    pins = [name.split("@") for name in (tower, language)]
+    if not all(isinstance(try_to_load_from_cache(name, "model.safetensors", revision=pin), str) for name, pin in pins):
         pytest.skip(f"{tower} and {language} are not in the Hugging Face cache")
     policy = load_policy(config.model, CPU, sizes=config.architecture)
     check_dino(policy, names.locate(tower)[0])

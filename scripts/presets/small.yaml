@@ -2,7 +2,7 @@
 # The lengths suit a few thousand expressions. With more, raise steps.
 stage1:
   out: runs/small-stage1
-  model: &assembled facebook/dinov2-small+HuggingFaceTB/SmolLM2-135M-Instruct
+  model: &assembled facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056+HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
   steps: 300
   expressions_per_step: 16
   eval_expressions: 200
