@@ -16,7 +16,7 @@ from contour_rl.cluster.config import RunConfig
 from contour_rl.cluster.locks import LOCK, FileLock, Lease
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import DRAFT, Format, write_whole
-from contour_rl.data.s3 import Place, S3Path
+from contour_rl.data.s3 import Place, S3Path, few_retries
 from contour_rl.data.scratch import Scratch
 from contour_rl.data.settings import flatten
 from contour_rl.monitor.terminal import say
@@ -34,6 +34,11 @@ def saved_config(run: Place) -> dict[str, Any]:
     return yaml.load((run / CONFIG).read_bytes(), yaml.CSafeLoader)
 
 
+def saved_room(run: Place) -> dict[str, str]:
+    """Empty if the run has not said."""
+    return FORMAT.read(run).get("room", {})
+
+
 class RunFolder(ExitStack):
     """Held until `close`, or until the process ends. On S3, logs are kept in a local `path` and uploaded whole."""
 
@@ -44,6 +49,8 @@ class RunFolder(ExitStack):
         """
         super().__init__()
         self._out = out = config.out
+        self._sources = dict(sources)
+        self.room: dict[str, str] = {}
         names = set(out.files()) if isinstance(out, S3Path) else {path.name for path in out.glob("[!.]*")}
         if names - {LOCK} and FORMAT.manifest not in names:
             raise UserError(f"{out} exists and is not a run folder: choose another out")
@@ -58,6 +65,11 @@ class RunFolder(ExitStack):
     def write_summary(self, summary: Summary) -> None:
         self._write(SUMMARY, json.dumps(summary, indent=2) + "\n")
 
+    def write_room(self, room: dict[str, str]) -> None:
+        """The stages that the cluster could give another worker, for the advice of the live view and `status`."""
+        self.room = room
+        self._write(FORMAT.manifest, FORMAT.text(id=self.id, sources=self._sources, room=room))
+
     def confirm_lock(self) -> None:
         self._lock.confirm()
 
@@ -65,7 +77,8 @@ class RunFolder(ExitStack):
     def weathering(self) -> Iterator[None]:
         """For what will be tried again soon, and is not worth ending a run for if S3 is away."""
         try:
-            yield
+            with few_retries():
+                yield
         except OSError as error:
             if not isinstance(self._out, S3Path):
                 raise

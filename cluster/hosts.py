@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from contour_rl.cluster.config import ClusterConfig
+from contour_rl.cluster.config import ClusterConfig, SftRun, TrainRun
 from contour_rl.cluster.offline import keep_local
 from contour_rl.cluster.plan import Plan
 from contour_rl.data import stopwatch
@@ -64,6 +64,9 @@ class Call:
 class Hosts(Protocol):
     def free_gpus(self) -> int: ...
 
+    def capacity(self) -> tuple[int, int]:
+        """The real cores and the GPUs that the reserved plan holds, or that nothing holds."""
+
     def reserve(self, plan: Plan) -> AbstractContextManager[None]:
         """Hold the plan's seats. Their workers end with the block."""
 
@@ -112,6 +115,10 @@ class InProcess:
 
         return min(1, torch.cuda.device_count())
 
+    def capacity(self) -> tuple[int, int]:
+        """There is no seat for a worker of its own, whatever the machine has."""
+        return 0, 0
+
     @contextmanager
     def reserve(self, plan: Plan) -> Iterator[None]:
         if plan.gpus != (found := self.free_gpus()):
@@ -154,6 +161,27 @@ class InProcess:
 
     def announce(self, run: str, figures: Mapping[str, float]) -> None:
         pass
+
+
+def room_for_workers(config: SftRun | TrainRun, plan: Plan, cores: int, gpus: int) -> dict[str, str]:
+    """The stages whose next worker would have a core, and a GPU if it needs one, with the settings to raise for it."""
+
+    def has_core(team: Sequence[int]) -> bool:
+        """Teams that take turns share their seats."""
+        shares = not plan.staleness and len(team) < plan.seats
+        return cores >= plan.seats + (not shares)
+
+    room = {}
+    for stage, team in (("learner", plan.learners), ("rollout", plan.rollouts)):
+        if team and not plan.ranks_roll_out and has_core(team) and (not plan.gpus or gpus > plan.gpus):
+            capped = plan.gpus > 0 and config.cluster.gpus == plan.gpus
+            room[stage] = f"{stage}.workers" + " and cluster.gpus" * capped
+    if isinstance(config, TrainRun):
+        # With use_gpu, each takes a rollout worker's seat.
+        spare_seat = len(plan.rewards) < len(set(plan.rollouts)) and cores >= plan.seats
+        if spare_seat if config.scoring.use_gpu else has_core(plan.rewards):
+            room["reward"] = "scoring.workers"
+    return room
 
 
 @contextmanager

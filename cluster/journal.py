@@ -39,7 +39,7 @@ class Journal(ExitStack):
             self._logs.append(self.enter_context(closing(log)))
         self._rollouts = RolloutLog(config.out / ROLLOUTS, step, config.monitor.rollouts_mb * 1e6)
         self._noted = -math.inf
-        self._display = self.enter_context(closing(StepDisplay(dict(config))))
+        self._display = self.enter_context(closing(StepDisplay(dict(config), folder.room)))
 
     def begin(self, before: Mapping[str, float]) -> None:
         """The held-out curves start at step 0, which has no row."""

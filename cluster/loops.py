@@ -40,7 +40,7 @@ def train(config: TrainRun, *, check: bool = False, kind: type[Run] = Run) -> Su
         pipeline.publish(run.step)
         referee.begin(checks.log_probs(run, learners, pipeline))
 
-        for step in run.steps(learners):
+        for step in run.steps(learners, plan):
             referee.consider_swaps(step)
             for ahead in pipeline.due(step):
                 pipeline.roll_out(ahead, run.sample(ahead))
@@ -75,7 +75,7 @@ def sft(config: SftRun, *, check: bool = False, kind: type[Run] = Run) -> Summar
     def attempt(hosts: Hosts, plan: Plan) -> None:
         learners = Learners(hosts, config, plan, run.model, run.meter)
         run.resume(learners)
-        for step in run.steps(learners):
+        for step in run.steps(learners, plan):
             samples = run.sample(step)
             chunks = [Chunk(step, slots[0], samples[slots[0] : slots[-1] + 1]) for slots in photo_runs(samples)]
             run.record(learners.update(step, chunks))

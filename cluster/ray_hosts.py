@@ -44,6 +44,9 @@ class RayHosts:
         """If all are taken, the run plans for them and waits."""
         return int(ray.available_resources().get("GPU", 0)) or int(ray.cluster_resources().get("GPU", 0))
 
+    def capacity(self) -> tuple[int, int]:
+        return self._seats.capacity()
+
     @contextmanager
     def reserve(self, plan: Plan) -> Iterator[None]:
         self._seats = Seats(plan, 0 if self._config.address == "local" else self._config.wait_seconds)

@@ -10,11 +10,12 @@ import pyarrow as pa
 from contour_rl.cluster.config import SftRun, TrainRun
 from contour_rl.cluster.feed import Feed
 from contour_rl.cluster.folder import SCENES, RunFolder, Summary
-from contour_rl.cluster.hosts import Lost
+from contour_rl.cluster.hosts import Lost, room_for_workers
 from contour_rl.cluster.interrupt import Stopped, deferred_signals
 from contour_rl.cluster.journal import Journal
 from contour_rl.cluster.learners import Learners
 from contour_rl.cluster.meter import Meter
+from contour_rl.cluster.plan import Plan
 from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.errors import UserError
 from contour_rl.data.folders import remove, staged
@@ -66,12 +67,13 @@ class Run(ExitStack):
             learners.restore(saved.folder, self.step)
             self._export_if_best(learners)
 
-    def steps(self, learners: Learners) -> Iterator[int]:
+    def steps(self, learners: Learners, plan: Plan) -> Iterator[int]:
         """The steps that remain. Between two of them the run measures, saves or stops, as is due."""
         config, meter, self._skipped_in_a_row = self.config, self.meter, 0
         if not self.step:
             self.summary["before"] = self._measure(learners)
             self.folder.write_summary(self.summary)
+        self.folder.write_room(room_for_workers(config, plan, *learners.hosts.capacity()))
         journal = Journal(config, self.folder, self.feed.dataset, self.step, learners.hosts.announce)
         with journal, deferred_signals() as self._stopping:
             if not self.step:

@@ -1,6 +1,7 @@
 """A plan's seats, as a Ray placement group."""
 
 import time
+from typing import Any
 
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
@@ -15,6 +16,11 @@ GRACE_SECONDS = 10
 
 def alive_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def _cores(node: dict[str, Any]) -> int:
+    """A private Ray is told of more CPUs than there are, and has the real count as a label."""
+    return int(node["Labels"].get("cores") or node["Resources"].get("CPU", 0))
 
 
 class Seats:
@@ -39,9 +45,16 @@ class Seats:
 
     def threads(self, seat: int) -> int:
         """An equal share of its node's cores."""
-        node = self._records[self.nodes[seat]]
-        cores = int(node["Labels"].get("cores") or node["Resources"]["CPU"])
-        return max(1, cores // self.nodes.count(self.nodes[seat]))
+        node = self.nodes[seat]
+        return max(1, _cores(self._records[node]) // self.nodes.count(node))
+
+    def capacity(self) -> tuple[int, int]:
+        """The cluster's real cores and its GPUs, less those that other jobs hold."""
+        total, free = ray.cluster_resources(), ray.available_resources()
+        own = {"CPU": self.plan.seats, "GPU": self.plan.gpus}
+        taken = {kind: max(0, total.get(kind, 0) - free.get(kind, 0) - own[kind]) for kind in own}
+        cores = sum(_cores(node) for node in ray.nodes() if node["Alive"])
+        return int(cores - taken["CPU"]), int(total.get("GPU", 0) - taken["GPU"])
 
     def lost_nodes(self) -> list[str]:
         alive = alive_nodes()

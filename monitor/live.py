@@ -57,8 +57,8 @@ def render(status: Status, most_workers: int | None = None) -> Group:
 
 
 class StepDisplay:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config = config
+    def __init__(self, config: Mapping[str, Any], room: Mapping[str, str]) -> None:
+        self._config, self._room = config, room
         self._rows: deque[Figures] = deque(maxlen=REMEMBERED_STEPS)
         self._live = Live(console=ERRORS, auto_refresh=False)
         self._shown, self._bottleneck = -math.inf, ""
@@ -71,7 +71,7 @@ class StepDisplay:
         pause = REFRESH_SECONDS if ERRORS.is_terminal else LINE_SECONDS
         if "held_out/giou" not in row and time.monotonic() - self._shown < pause:
             return None
-        self._shown, status = time.monotonic(), summarise(list(self._rows), self._config)
+        self._shown, status = time.monotonic(), summarise(list(self._rows), self._config, self._room)
         if ERRORS.is_terminal:
             self._live.update(render(status, LIVE_WORKERS), refresh=True)
         if not ERRORS.is_terminal or "held_out/giou" in row:

@@ -9,15 +9,15 @@ from typing import Any
 RECENT_STEPS = 20
 STAGES = {
     "data": ("Reading the data is", "raise expressions_per_image, or put the data on a faster disk"),
-    "rollout": ("The rollout workers are", "raise rollout.workers"),
-    "reward": ("The reward workers are", "raise scoring.workers"),
-    "learner": ("The learner is", "raise learner.workers"),
+    "rollout": ("The rollout workers are", "raise expressions_per_image, or lower rollout.rollouts_per_group"),
+    "reward": ("The reward workers are", "use a cheaper reward, or lower rollout.rollouts_per_group"),
+    "learner": ("The learner is", "raise expressions_per_image, or use a faster device"),
     "sync": ("Weight sync is", "raise groups_per_step, or rollout.max_staleness"),
     "eval": ("Held-out evaluation is", "raise eval_every, or lower eval_expressions"),
     "checkpoint": ("Saving is", "raise checkpoint_every"),
     "monitor": ("Monitoring is", "raise monitor.picture_every"),
 }
-"""For each, the subject of a sentence and the setting that relieves it."""
+"""For each, the subject of a sentence and what relieves it where there is no room for another worker."""
 Figures = Mapping[str, float]
 
 
@@ -34,8 +34,11 @@ class Status:
     bottleneck: str
 
 
-def summarise(rows: Sequence[Figures], config: Mapping[str, Any]) -> Status:
-    """The time of an evaluation or a save is spread over the steps between two."""
+def summarise(rows: Sequence[Figures], config: Mapping[str, Any], room: Mapping[str, str]) -> Status:
+    """The time of an evaluation or a save is spread over the steps between two.
+
+    `room` has the stages that the cluster could give another worker, each with the settings to raise for that.
+    """
     steps, every = config["steps"], {stage: config[f"{stage}_every"] for stage in ("eval", "checkpoint")}
     recent = rows[-RECENT_STEPS:]
     wall = sum(row["time/step_s"] for row in recent)
@@ -60,5 +63,7 @@ def summarise(rows: Sequence[Figures], config: Mapping[str, Any]) -> Status:
 
     slowest, step = max(stages, key=stages.__getitem__), int(rows[-1]["step"])
     subject, relief = STAGES[slowest]
+    if slowest in room:
+        relief = f"raise {room[slowest]}"
     sentence = f"{subject} the bottleneck, at {min(1, stages[slowest] / pace):.0%} of a step: {relief}."
     return Status(step, steps, pace * (steps - step), figures, stages, dict(workers), sentence)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from contour_rl.cluster.folder import METRICS, SUMMARY, saved_config
+from contour_rl.cluster.folder import METRICS, SUMMARY, saved_config, saved_room
 from contour_rl.cluster.locks import is_held
 from contour_rl.data.folders import read_json
 from contour_rl.data.s3 import Place
@@ -18,7 +18,7 @@ def status(run: Place, as_json: bool) -> None:
     state = "running" if is_held(run) else "finished" if summary.get("after") else "stopped"
     lines = (run / METRICS).read_bytes().split(b"\n")[:-1] if (run / METRICS).is_file() else []
     rows = list(map(json.loads, lines[-REMEMBERED_STEPS:]))
-    found = summarise(rows, config) if rows else None
+    found = summarise(rows, config, saved_room(run)) if rows else None
     if as_json:
         print(json.dumps({"state": state, **(asdict(found) if found else {"step": 0}), "summary": summary}))
         return

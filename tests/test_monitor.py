@@ -55,22 +55,23 @@ def settings(steps, eval_every=0):
 def test_the_sentence_names_the_stage_that_was_delayed(short_run, tmp_path, pace):
     small = ["steps=19", "groups_per_step=2", "eval_every=0", "checkpoint_every=100"]
     subprocess.run([sys.executable, "-c", DELAYING, *short_run, f"out={tmp_path}", *small, pace], check=True)
+    room = {"rollout": "rollout.workers", "reward": "scoring.workers", "learner": "learner.workers"}
     for first, words in (
         (3, "rollout workers are .* rollout.workers"),
         (9, "reward workers are .* scoring.workers"),
         (15, "learner is .* learner.workers"),
     ):
-        assert re.search(words, summarise(rows(tmp_path)[first - 1 : first + 3], settings(19)).bottleneck)
+        assert re.search(words, summarise(rows(tmp_path)[first - 1 : first + 3], settings(19), room).bottleneck)
 
 
 def test_rates_are_counts_over_time_and_rare_stages_are_spread_over_their_interval():
     quick = {"time/step_s": 1, "time/learner_s": 1, "throughput/groups_per_s": 10, "workers/learner_0/busy": 1}
     slow = {"time/step_s": 9, "time/learner_s": 1, "time/eval_s": 8, "throughput/groups_per_s": 10 / 9}
     steps = [{"step": 1, **quick}, {"step": 2, **slow, "workers/learner_0/busy": 1 / 9}]
-    status = summarise(steps, settings(102, 100))
+    status = summarise(steps, settings(102, 100), {})
     assert (status.figures["throughput/groups_per_s"], status.workers) == (2, {"learner 0": {"busy": 0.2}})
     assert (status.seconds_left, status.bottleneck[:14]) == (pytest.approx(108), "The learner is")
-    assert "raise eval_every" in summarise(steps, settings(102, 2)).bottleneck
+    assert "raise eval_every" in summarise(steps, settings(102, 2), {}).bottleneck
 
 
 def test_the_figures_the_rollouts_and_tensorboard_tell_one_story(unbroken, capsys):
@@ -97,6 +98,7 @@ def test_status_imports_nothing_heavy(unbroken):
     done = run("status", unbroken, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "is finished" in done.stdout
     assert "the bottleneck" in done.stdout
+    assert ".workers" not in done.stdout  # It ran without Ray.
     assert not re.search(r"\| +(torch|pyarrow|ray|scipy|tensorboard)$", done.stderr, re.MULTILINE)
 
 
