@@ -3,7 +3,8 @@
 #     kubectl create secret generic contour-rl-s3 --from-env-file=aws.env
 #     kubectl apply -f rayjob.yaml
 #
-# The image needs `pip install "contour-rl[cluster,vllm]"` from a clone. This file has not been run on Kubernetes.
+# Replace IMAGE with an image that you have built from the repository's Dockerfile. The operator must be a release
+# that has authOptions. This file has not been run on Kubernetes.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -15,6 +16,9 @@ spec:
   backoffLimit: 5  # After the loss of the head, a new cluster runs the same command, which resumes.
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0"  # The image's.
+    authOptions:  # Ray does not start without a token. KubeRay makes one, and gives it to every pod.
+      mode: token
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # The driver has the head to itself.

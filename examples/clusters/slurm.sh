@@ -20,15 +20,16 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 ray_home=$HOME/.cache/contour-rl/ray-home
 mkdir -p "$ray_home"
 echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
-ray=(env HOME="$ray_home" PYTHONUSERBASE="$(python -m site --user-base)" ray start)
+ray=(env HOME="$ray_home" PYTHONUSERBASE="$(python -c 'import site; print(site.getuserbase())')" ray start)
 node=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE" --block)
+srun=(srun --cpus-per-task="$SLURM_CPUS_PER_TASK")  # Since Slurm 22.05, srun does not inherit it from sbatch.
 
-srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
+"${srun[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
   "${ray[@]}" --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${node[@]}" &
 for _ in {1..60}; do ray health-check --address="$head:$port" 2>/dev/null && break || sleep 2; done
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
-  srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --no-kill \
+  "${srun[@]}" --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --no-kill \
     "${ray[@]}" --address="$head:$port" "${node[@]}" &
 fi
 
