@@ -1,12 +1,41 @@
 """Attention over a tree of tokens. It takes queries and keys as transformers hands them to an attention function."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from contour_rl.policy.layers import attend
 from contour_rl.policy.seating import Seating
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A seating by head, so that one gather puts rows where attention wants them. All indices are flattened."""
+
+    queries: Tensor
+    """[tables, key heads, seats], into [tokens, key heads]."""
+    keys_values: Tensor
+    """[2, tables, key heads, keys], into [stored tokens, 2, key heads]."""
+    outputs: Tensor
+    """[tokens, key heads], into [tables, key heads, seats]."""
+    mask: Tensor
+    """Additive, [tables, 1, seats * query heads of a key head, keys]."""
+
+    @classmethod
+    def of(cls, seating: Seating, key_heads: int, sharing: int, dtype: torch.dtype) -> "_Layout":
+        tables, seats, _ = seating.visible.shape
+        both = torch.arange(2 * key_heads, device=seating.keys.device).view(2, 1, key_heads, 1)
+        head = both[0, 0]
+        table, seat = seating.cells // seats, seating.cells % seats
+        hidden = ~seating.visible.repeat_interleave(sharing, dim=1)[:, None]
+        return cls(
+            queries=(seating.occupants.view(tables, 1, seats) * key_heads + head).flatten(),
+            keys_values=(seating.keys.view(tables, 1, -1) * (2 * key_heads) + both).flatten(),
+            outputs=((table * key_heads + head) * seats + seat).T.flatten(),
+            mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf),
+        )
 
 
 class TreeAttention:
@@ -18,29 +47,25 @@ class TreeAttention:
         With `slots`, `past` is a preallocated KV cache instead, and this pass's tokens are written to those rows of it.
         """
         self.seating, self.past, self.slots = seating, past, slots
-        self._mask: Tensor | None = None
+        self._layout: _Layout | None = None
 
     def __call__(self, block: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """From [tokens, heads, width] to [tokens, heads * width], and the keys and values of these tokens alone."""
-        keys_values = visible = torch.cat([key, value], dim=1)
+        """From [tokens, heads, width] to [tokens, heads * width], and the keys and values of these tokens alone.
+
+        The heads that share a key attend as further queries of one head, so that no key is repeated.
+        """
+        keys_values = stored = torch.cat([key, value], dim=1)
         if self.slots is not None:
-            visible = self.past[block].index_copy_(0, self.slots, keys_values)
+            stored = self.past[block].index_copy_(0, self.slots, keys_values)
         elif self.past:
-            visible = torch.cat([self.past[block], keys_values])
-        tables, seats, _ = self.seating.visible.shape
-        shown = visible.index_select(0, self.seating.keys).unflatten(0, (tables, -1))
-        keys, values = shown.transpose(1, 2).chunk(2, dim=1)
+            stored = torch.cat([self.past[block], keys_values])
+        tokens, key_heads, width = key.shape
+        if self._layout is None:
+            self._layout = _Layout.of(self.seating, key_heads, query.shape[1] // key_heads, query.dtype)
+        layout, by_table = self._layout, (len(self.seating.visible), key_heads, -1, width)
 
-        # The heads that share a key attend as further queries of one head, so that no key is repeated.
-        key_heads, width = key.shape[1:]
-        sharing = query.shape[1] // key_heads
-        seated = query.index_select(0, self.seating.occupants).view(tables, seats, key_heads, sharing, width)
-        attended = attend(seated.transpose(1, 2).flatten(2, 3), keys, values, self._additive_mask(sharing, query))
-        by_seat = attended.unflatten(2, (seats, sharing)).transpose(1, 2).reshape(tables * seats, -1)
-        return by_seat.index_select(0, self.seating.cells), keys_values
-
-    def _additive_mask(self, sharing: int, like: Tensor) -> Tensor:
-        if self._mask is None:
-            hidden = ~self.seating.visible.repeat_interleave(sharing, dim=1)[:, None]
-            self._mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return self._mask
+        by_key_head = query.reshape(tokens * key_heads, -1)
+        queries = by_key_head.index_select(0, layout.queries).view(by_table)
+        keys, values = stored.view(-1, width).index_select(0, layout.keys_values).view(2, *by_table).unbind()
+        attended = attend(queries, keys, values, layout.mask).reshape(-1, by_key_head.shape[1])
+        return attended.index_select(0, layout.outputs).view(tokens, -1), keys_values

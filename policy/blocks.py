@@ -13,6 +13,7 @@ from torch import Tensor
 
 from contour_rl.policy.attention import TreeAttention
 from contour_rl.policy.execution import Execution
+from contour_rl.policy.layers import is_cpu_bf16
 from contour_rl.policy.lora import ADAPTER, BlockLora, Lora, projections
 
 
@@ -55,8 +56,7 @@ def before_attention(block: Any, lora: Lora | None, states: Tensor, rotary: Rota
     """The rotated queries and keys, and the values, each [tokens, heads, head width]."""
     projected = _project(projections(block)[0], lora, rms_norm(block.input_layernorm, states))
     query, key, value = (part.unflatten(1, (-1, block.self_attn.head_dim)) for part in projected)
-    query, key = rotary.rotate(torch.cat([query, key], dim=1)).split([query.shape[1], key.shape[1]], dim=1)
-    return query, key, value
+    return rotary.rotate(query), rotary.rotate(key), value
 
 
 def after_attention(block: Any, lora: BlockLora, states: Tensor, attended: Tensor) -> Tensor:
@@ -67,7 +67,11 @@ def after_attention(block: Any, lora: BlockLora, states: Tensor, attended: Tenso
 
 
 def rms_norm(layer: Any, states: Tensor) -> Tensor:
-    return F.rms_norm(states, states.shape[-1:], layer.weight, layer.variance_epsilon).to(states.dtype)
+    if not is_cpu_bf16(states):
+        return F.rms_norm(states, states.shape[-1:], layer.weight, layer.variance_epsilon).to(states.dtype)
+    # There, torch's own works on fp32 copies, and keeps three of them for the backward pass.
+    squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32).square()
+    return states * (squares / states.shape[-1] + layer.variance_epsilon).rsqrt().to(states.dtype) * layer.weight
 
 
 def _project(layers: Sequence[Any], lora: Lora | None, states: Tensor) -> list[Tensor]:

@@ -77,7 +77,7 @@ class ActionDecoder(nn.Module):
         bias = bias.masked_fill((rings.index >= lengths[:, None])[:, None, None], -torch.inf)
         return Surroundings(
             arcs=take(self.arc(torch.cat([angles.sin(), angles.cos()], dim=-1)).float(), kind),
-            ring_bias=take(bias, kind),
+            ring_bias=take(bias, kind).to(family.dtype),  # Or every layer would cast it.
             memory=self.memory_norm(torch.cat([roi, family], dim=1)),
             memory_mask=F.pad(readout.siblings >= 0, (roi.shape[1], 0), value=True)[:, None, None],
             expression_mask=readout.expression_mask[readout.query_of][:, None, None],

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+BF16_VECTOR = 32
+"""A CPU's softmax over fewer bf16 numbers than fill a register is five times slower than one in fp32."""
+
 
 def take(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`. The backward pass of plain indexing adds in no fixed order, so CPU runs would not repeat."""
@@ -43,14 +46,20 @@ def feed_forward(width: int, hidden: int) -> nn.Sequential:
     return nn.Sequential(nn.LayerNorm(width), mlp(width, hidden, width), nn.Dropout(0))
 
 
+def is_cpu_bf16(tensor: Tensor) -> bool:
+    """Several of torch's fused kernels are slow or inexact there."""
+    return tensor.device.type == "cpu" and tensor.dtype == torch.bfloat16
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """Scaled dot-product attention. On a CPU in bf16, torch's fused one is two to five times slower than this."""
-    if queries.device.type != "cpu" or queries.dtype != torch.bfloat16:
+    if not is_cpu_bf16(queries):
         return F.scaled_dot_product_attention(queries, keys, values, mask)
     scores = (queries / math.sqrt(queries.shape[-1])) @ keys.mT
     if mask is not None:
         scores += (torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask).to(scores.dtype)
-    return scores.softmax(dim=-1) @ values
+    precision = torch.float32 if scores.shape[-1] < BF16_VECTOR else scores.dtype
+    return scores.softmax(dim=-1, dtype=precision).to(values.dtype) @ values
 
 
 def mlp(inputs: int, hidden: int, outputs: int, *, silent: bool = False) -> nn.Sequential:

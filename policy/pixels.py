@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from contour_rl.policy.config import ContourConfig
 from contour_rl.policy.execution import Execution
-from contour_rl.policy.layers import projection
+from contour_rl.policy.layers import is_cpu_bf16, projection
 from contour_rl.policy.readout import Readout
 from contour_rl.policy.views import MERGE, View, normalise
 
@@ -40,8 +40,11 @@ class PixelNorm(nn.LayerNorm):
         return self.channels_last(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     def channels_last(self, pixels: Tensor) -> Tensor:
+        weight, bias = self.weight.to(pixels.dtype), self.bias.to(pixels.dtype)
         with torch.autocast(pixels.device.type, enabled=False):  # On a GPU it would make the largest tensors fp32.
-            return F.layer_norm(pixels, self.normalized_shape, self.weight.to(pixels.dtype), self.bias.to(pixels.dtype))
+            if is_cpu_bf16(pixels):  # That kernel sums the weights' gradients in bf16, and loses a third of them.
+                return torch.addcmul(bias, F.layer_norm(pixels, self.normalized_shape), weight)
+            return F.layer_norm(pixels, self.normalized_shape, weight, bias)
 
 
 class ConvBlock(nn.Sequential):

@@ -1,5 +1,6 @@
 """Who attends to whom. Tokens are one flat list with no padding, and sit at tables for attention alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,21 +27,18 @@ class Seating:
     """[tables, seats, keys]. Every seat sees something."""
 
     @classmethod
-    def of_trees(cls, last: np.ndarray, device: torch.device) -> "Seating":
-        """For trees in depth-first order, with each token's `last` descendant."""
-        places = np.arange(len(last))
-        return cls.of_tables(last, np.split(places, range(SEATS, len(last), SEATS)), places, device)
-
-    @classmethod
-    def of_tables(
-        cls, last: np.ndarray, tables: Sequence[np.ndarray], key_rows: np.ndarray, device: torch.device
+    def of_tree(
+        cls, last: np.ndarray, starts: Sequence[int], places: np.ndarray, key_rows: np.ndarray, device: torch.device
     ) -> "Seating":
-        """For a pass over the places of a tree that `tables` list, in rising order.
+        """For a pass over the `places`, in rising order, of a depth-first tree with each token's `last` descendant.
 
         `key_rows` says where each place's key is stored. A table is shown only the span of its own places and the
-        ancestors of the first, so the cost follows the tree's depth and not its size.
+        ancestors of the first, so the cost follows the tree's depth and not its size. No table crosses one of the
+        `starts`, where a photo begins, since it would have to be shown two photos.
         """
-        shown = [np.flatnonzero(last[: places[-1] + 1] >= places[0]) for places in tables]
+        by_photo = [part for part in np.split(places, np.searchsorted(places, starts)) if len(part)]
+        tables = [table for part in by_photo for table in np.array_split(part, math.ceil(len(part) / SEATS))]
+        shown = [np.flatnonzero(last[: table[-1] + 1] >= table[0]) for table in tables]
         keys, seated = padded_rows(shown, ALIGNMENT), padded_rows(tables)
         taken = seated.ravel() >= 0
         cells, occupants, rows, firsts, lasts, queries = upload(

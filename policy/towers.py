@@ -68,7 +68,7 @@ class MoonVit(nn.Module):
         sizes = [shape.numel() for shape in shapes]
         patches = normalise(torch.cat([grid.flatten(0, 2) for grid in grids])).to(model.dtype)
         states = F.linear(patches.flatten(1), model.patch_embed.proj.weight.flatten(1), model.patch_embed.proj.bias)
-        states = states + torch.cat([self._position_embeddings(*shape) for shape in shapes]).to(states.dtype)
+        states = states + torch.cat([self._position_embeddings(*shape) for shape in shapes]).to(model.dtype)
         angles = torch.cat([self._angles(*shape) for shape in shapes]).repeat(1, 2)
         rotary = Rotary.of(angles.cos().to(states.dtype), angles.sin().to(states.dtype))
 

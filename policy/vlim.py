@@ -25,7 +25,7 @@ from contour_rl.policy.execution import Execution
 from contour_rl.policy.lora import BlockLora, flatten_lora, split_lora
 from contour_rl.policy.packing import Packed, Query, pack
 from contour_rl.policy.prompt import Prompter
-from contour_rl.policy.seating import SEATS, Seating
+from contour_rl.policy.seating import Seating
 from contour_rl.policy.towers import build_tower
 from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
@@ -184,11 +184,8 @@ class Vlim(nn.Module):
 
         final, blocks = prefix.final, prefix.blocks
         if len(new):
-            by_photo = [places for places in np.split(new, np.searchsorted(new, packed.starts)) if len(places)]
-            tables = [table for places in by_photo for table in np.array_split(places, -(-len(places) // SEATS))]
-            attention = TreeAttention(
-                Seating.of_tables(packed.last, tables, rows, self.device), past=prefix.keys_values
-            )
+            seating = Seating.of_tree(packed.last, packed.starts, new, rows, self.device)
+            attention = TreeAttention(seating, past=prefix.keys_values)
             lora = split_lora(self.language.model.layers, prefix.weights.lora)
             hidden = self.transform(self.words(packed.ids[new_index]), packed.positions[new_index], attention, lora)
             final = torch.cat([final, hidden.final])
@@ -242,7 +239,8 @@ class Vlim(nn.Module):
         return logits.masked_fill(~self.allowed[positions], -torch.inf).log_softmax(dim=-1)
 
     def _read_tree(self, packed: Packed, weights: TunedWeights, *, keep_keys: bool) -> HiddenStates:
-        attention = TreeAttention(Seating.of_trees(packed.last, self.device))
+        places = np.arange(len(packed.last))
+        attention = TreeAttention(Seating.of_tree(packed.last, packed.starts, places, places, self.device))
         lora = split_lora(self.language.model.layers, weights.lora)
         states = self.embed(packed, weights.projector)
         return self.transform(states, packed.positions, attention, lora, keep_keys=keep_keys)

@@ -34,7 +34,8 @@ def test_seated_at_tables_each_token_still_sees_exactly_its_ancestors(seed):
     rng = np.random.default_rng(seed)
     sequences = [tuple(rng.integers(0, 2, rng.integers(1, 90)).tolist()) for _ in range(rng.integers(1, 12))]
     last = np.array(Tree.grow(range(rng.integers(1, 150)), sequences).last)
-    seating = Seating.of_trees(last, torch.device("cpu"))
+    places, starts = np.arange(len(last)), np.sort(rng.integers(0, len(last), 3))
+    seating = Seating.of_tree(last, starts, places, places, torch.device("cpu"))
     keys, seats = seating.keys.view(len(seating.visible), -1), seating.visible.shape[1]
     assert seating.visible.any(dim=-1).all()
     for token, cell in enumerate(seating.cells.tolist()):

@@ -212,7 +212,7 @@ def check_language(policy, language):
     ids = torch.tensor([[5, 80, 33, 200, 7]])
     expected = AutoModelForCausalLM.from_pretrained(language, dtype=torch.float32)(ids).logits
     known = policy.vlim.prompter.tokenizer.get_vocab_size() - policy.config.new_tokens
-    vlim, causal = policy.vlim, TreeAttention(Seating.of_trees(np.full(5, 4), policy.device))
+    vlim, causal = policy.vlim, TreeAttention(Seating.of_tree(np.full(5, 4), [], np.arange(5), np.arange(5), CPU))
     lora = split_lora(vlim.language.model.layers, vlim.tuned_weights().lora)
     states = vlim.transform(vlim.words(ids[0]), torch.arange(5), causal, lora).final
     torch.testing.assert_close(
