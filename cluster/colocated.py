@@ -56,7 +56,7 @@ class ColocatedMember(Member):
     def losses(self, items: Sequence[Experience], tally: Tally) -> Iterator[Tensor]:
         rest = list(items)
         for prefix, claimed in self._prefixes.claim(rest, self.budget, self._count_tokens):
-            self.last_tokens = sum(self._count_tokens(claimed))
+            self.last_tokens = self._prefixes.tokens + sum(self._count_tokens(claimed))
             yield from self.objective.losses(claimed, tally, prefix)
             del prefix
         yield from super().losses(rest, tally)

@@ -2,11 +2,12 @@
 
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
 MAX_UNREAD_LAPS = 4096
+"""Older ones are dropped. A program that only predicts never asks for its laps."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ class _Mark:
         return earlier.event.elapsed_time(self.event) / 1000
 
 
-_totals: dict[str, float] = defaultdict(float)
-_unread: list[tuple[str, _Mark, _Mark]] = []
+_unread: deque[tuple[str, _Mark, _Mark]] = deque(maxlen=MAX_UNREAD_LAPS)
 _last = _Mark(time.perf_counter())
 
 
@@ -46,21 +46,14 @@ def lap(name: str) -> None:
     global _last
     start, _last = _last, _Mark.now()
     _unread.append((name, start, _last))
-    if len(_unread) >= MAX_UNREAD_LAPS:  # A program that only predicts never asks for its laps.
-        _read()
 
 
 def restart() -> dict[str, float]:
     """The seconds under each name since the last restart. It waits for the GPU to reach the last lap."""
     global _last
-    _read()
-    totals = dict(_totals)
-    _totals.clear()
-    _last = _Mark.now()
-    return totals
-
-
-def _read() -> None:
+    totals: dict[str, float] = defaultdict(float)
     while _unread:
         name, start, end = _unread.pop()
-        _totals[name] += end.seconds_since(start)
+        totals[name] += end.seconds_since(start)
+    _last = _Mark.now()
+    return dict(totals)

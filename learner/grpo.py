@@ -21,7 +21,7 @@ from contour_rl.learner.rules import Rule, dect
 from contour_rl.policy.device import max_over_ranks, sum_over_ranks
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
-from contour_rl.policy.readout import Readout, read_out
+from contour_rl.policy.readout import Readout, read_out, turns
 from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Prefix, Reading, TunedWeights
@@ -125,12 +125,12 @@ class Grpo:
             else:
                 reading = policy.vlim.read_answers(prefix, queries, self.temperature)
         taught = [item.advantages.teach_contours for item in items]
-        readout = read_out(policy.vlim, reading, taught) if any(taught) else None
+        readouts = [(turn, read_out(policy.vlim, reading, turn)) for turn in turns(policy.vlim, reading, taught)]
         if grounding:
             yield self._grounding(items, reading, reference, tally) / self._rollouts
         lap("tokens")
-        if readout is not None:
-            yield self._contours(list(compress(items, taught)), readout, tally) / self._rollouts
+        for turn, readout in readouts:
+            yield self._contours(list(compress(items, turn)), readout, tally) / self._rollouts
         lap("actions")
 
     def _grounding(

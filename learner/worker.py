@@ -25,7 +25,6 @@ from contour_rl.policy.checkpoint import save_policy
 from contour_rl.policy.model import Policy
 from contour_rl.policy.sync import FlatWeights, flatten_weights
 from contour_rl.policy.tensors import save_tensors
-from contour_rl.policy.transfer import download
 
 STATE = "state.safetensors"
 ONE_DOES_NOT_FIT = (
@@ -126,7 +125,7 @@ class Learner:
         state = self.engine.state()
         if dist.get_rank() == 0:
             with staged(folder) as draft:
-                save_tensors(dict(zip(state, download(*state.values()), strict=True)), draft / STATE)
+                save_tensors({name: tensor.to("cpu", copy=True) for name, tensor in state.items()}, draft / STATE)
 
     def restore(self, folder: Path, step: int) -> None:
         self.engine.restore(load_file(folder / STATE))
@@ -134,16 +133,18 @@ class Learner:
 
     def _accumulate_gradients(self, items: Sequence[Item]) -> Tally:
         """No other rank takes part in this, so a rank that runs out of memory can start it again by itself."""
+        freed = False
         while True:
             tally, self._divisible = Tally(), True
             try:
                 self._backward_all(items, tally)
                 return tally
             except torch.OutOfMemoryError:
-                if not self._divisible:
+                if freed and not self._divisible:
                     raise UserError(ONE_DOES_NOT_FIT.format(tokens=self.last_tokens)) from None
             self.engine.zero_grad()
             self.halve_budget()  # Only here has the exception let go of the activations.
+            freed = True
 
     def _backward_all(self, items: Sequence[Item], tally: Tally) -> None:
         for loss in self.losses(items, tally):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from contour_rl.policy.attention import TreeAttention
 from contour_rl.policy.execution import Execution
@@ -63,7 +64,13 @@ def after_attention(block: Any, lora: BlockLora, states: Tensor, attended: Tenso
     _, output_layers, gate_up_layers, down_layers = projections(block)
     states = states + _project(output_layers, lora.output, attended)[0]
     gate, up = _project(gate_up_layers, lora.gate_up, rms_norm(block.post_attention_layernorm, states))
-    return states + _project(down_layers, lora.down, block.mlp.act_fn(gate) * up)[0]
+    gating = block.mlp.act_fn, gate, up, lora.down
+    if states.device.type == "cpu" and gate.requires_grad:
+        # Its products are a quarter of a block's activations. On a GPU, the compiler decides whether to keep them.
+        hidden, low_rank = checkpoint(_gate, *gating, use_reentrant=False, preserve_rng_state=False)
+    else:
+        hidden, low_rank = _gate(*gating)
+    return states + _base_plus_lora(down_layers, lora.down, hidden, low_rank)[0]
 
 
 def rms_norm(layer: Any, states: Tensor) -> Tensor:
@@ -74,12 +81,24 @@ def rms_norm(layer: Any, states: Tensor) -> Tensor:
     return states * (squares / states.shape[-1] + layer.variance_epsilon).rsqrt().to(states.dtype) * layer.weight
 
 
+def _gate(activation: Any, gate: Tensor, up: Tensor, lora: Lora | None) -> tuple[Tensor, Tensor | None]:
+    hidden = activation(gate) * up
+    return hidden, _low_rank(lora, hidden)
+
+
 def _project(layers: Sequence[Any], lora: Lora | None, states: Tensor) -> list[Tensor]:
+    return _base_plus_lora(layers, lora, states, _low_rank(lora, states))
+
+
+def _low_rank(lora: Lora | None, states: Tensor) -> Tensor | None:
+    return None if lora is None else F.linear(states, lora.down)
+
+
+def _base_plus_lora(layers: Sequence[Any], lora: Lora | None, states: Tensor, low_rank: Tensor | None) -> list[Tensor]:
     bases = [getattr(layer, "base_layer", layer) for layer in layers]
     outputs = [F.linear(states, base.weight, base.bias) for base in bases]
-    if lora is None:
+    if lora is None or low_rank is None:
         return outputs
-    low_rank = F.linear(states, lora.down)
     parts = low_rank.chunk(len(layers), dim=1) if len(layers) > 1 else [low_rank]
     for output, part, up, layer in zip(outputs, parts, lora.ups, layers, strict=True):
         output.addmm_(part, up.T, alpha=layer.scaling[ADAPTER])

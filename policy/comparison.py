@@ -7,6 +7,10 @@ from torch import Tensor
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 """On the norm of the difference, as a share of the norm of the eager result."""
+SLACK_FOR_ONE = 4
+"""A single tensor among several may be this many times further off than all of them together."""
+NOISE_SHARE = 0.01
+"""Of the norm of all the tensors. One that is smaller may be nothing but rounding, as a key bias's gradient is."""
 
 
 class Mismatch(Exception):
@@ -15,13 +19,16 @@ class Mismatch(Exception):
 
 def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
     """`dtype` is the precision of the computation. Where eager code is not finite either, there is nothing to tell."""
-    found_values = torch.cat([tensor.detach().float().flatten() for tensor in found])
-    expected_values = torch.cat([tensor.detach().float().flatten() for tensor in expected])
-    if torch.allclose(found_values, expected_values) or not expected_values.isfinite().all():
+    pairs = [(one.detach().float(), other.detach().float()) for one, other in zip(found, expected, strict=True)]
+    errors = torch.stack([(one - other).norm() for one, other in pairs])
+    norms = torch.stack([other.norm() for _, other in pairs])
+    if not norms.isfinite().all() or not errors.any():
         return
-    error = float((found_values - expected_values).norm() / expected_values.norm())
-    if not error <= TOLERANCES[dtype]:
-        raise Mismatch(f"its results differ from the eager ones by {error:.2%}")
+    together = float(errors.norm() / norms.norm())
+    worst = float((errors / norms.clamp(min=NOISE_SHARE * norms.norm())).max())
+    for error, tolerance in ((together, TOLERANCES[dtype]), (worst, SLACK_FOR_ONE * TOLERANCES[dtype])):
+        if not error <= tolerance:
+            raise Mismatch(f"its results differ from the eager ones by {error:.2%}")
 
 
 def one_line(error: Exception) -> str:

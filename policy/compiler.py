@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from contour_rl.policy.comparison import one_line, require_close
 
 MAX_COMPILATIONS = 12
-"""For each function. Sizes are dynamic, so only another gradient mode, layer width or a size of 1 takes a new one.
-Calls that would need more run eagerly."""
+"""For each function. Sizes are dynamic, so a new one takes another gradient mode or layer width, a size of 1, or on a
+GPU rings whose length is not a multiple of 16. Calls that would need more run eagerly."""
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
@@ -28,16 +28,21 @@ class Compiler:
         _configure_torch()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)`, which must not change its arguments. After any failure, all calls are eager."""
+        """`function(*args)`, which must not change its arguments. After a failure, nothing more is compiled."""
+        key = function, torch.is_grad_enabled()
         if not self.enabled:
-            return function(*args)
+            if key not in self._checked:
+                return function(*args)
+            # What has run compiled must do so again when activation checkpointing repeats it.
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return self._compiled[function](*args)
         try:
             if function not in self._compiled:
                 # Dropout draws what it draws in eager code, so that compiling does not change a run.
                 self._compiled[function] = torch.compile(function, dynamic=True, options={"fallback_random": True})
-            if (function, torch.is_grad_enabled()) not in self._checked:
+            if key not in self._checked:
                 self._check(function, args)
-                self._checked.add((function, torch.is_grad_enabled()))
+                self._checked.add(key)
             return self._compiled[function](*args)
         except torch.OutOfMemoryError:
             raise
@@ -66,9 +71,9 @@ class Compiler:
             stack.enter_context(torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
             outputs = tree_leaves(function(*args))
-        if not any(output.requires_grad for output in outputs):
+            loss = torch.stack([output.float().square().sum() for output in outputs]).sum()
+        if not loss.requires_grad:
             return outputs, []
-        loss = sum(output.float().square().sum() for output in outputs)
         with torch.autocast(self.device.type, enabled=False):
             return outputs, torch.autograd.grad(loss, sources, allow_unused=True, materialize_grads=True)
 

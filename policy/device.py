@@ -20,7 +20,7 @@ def default_device() -> torch.device:
 def avoid_triton_without_a_compiler(device: torch.device) -> None:
     """Newer versions of torch hand a few plain operations to Triton, which crashes if it can't compile C."""
     if device.type == "cuda" and hasattr(torch.backends, "python_native") and not has_c_compiler():
-        torch.backends.python_native.triton.enabled = False
+        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
 
 
 def limit_memory(device: torch.device, gigabytes: float | None) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -89,7 +89,8 @@ class ActionDecoder(nn.Module):
         """The mean of each action, [instances, vertices, chunk, 2], in fp32."""
         states = profiles + self.place(coordinates) + around.arcs + self.cycle[cycle]
         for layer, words in zip(self.layers, routed, strict=True):
-            states = self.execution.checkpointed(self._run_layer, layer, layer.ring.dropout.p, states, around, words)
+            rate = cast(DecoderLayer, layer).ring.dropout.p
+            states = self.execution.checkpointed(self._run_layer, layer, rate, states, around, words)
         states = self.head(states)
         with torch.autocast(states.device.type, enabled=False):
             return self.action(states.float()).unflatten(-1, (-1, 2))

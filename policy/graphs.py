@@ -26,12 +26,14 @@ class _Captured:
 class CudaGraphs:
     """The graphs of one function, by the shapes of its inputs, and the buffers that they read and write."""
 
+    lock = threading.Lock()
+    """Whoever uses a graph or a buffer holds it. A program may predict from several threads, and torch allows one
+    capture at a time in a process."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is the precision that the function computes in."""
         self.device, self.dtype = device, dtype
         self.enabled = True
-        self.lock = threading.Lock()
-        """Whoever uses the buffers holds it, since a program may call one model from several threads."""
         self._captured: OrderedDict[tuple[torch.Size, ...], _Captured] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
         self._addresses: list[int] = []

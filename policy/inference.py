@@ -41,6 +41,7 @@ def predict(policy: Policy, samples: Sequence[Sample], *, true_boxes: bool = Fal
     return answer(policy, queries, parses_of(samples) if policy.config.head == "ssvg" else ())
 
 
+@torch.inference_mode(False)  # A caller's would make the graphs' buffers read-only for every later call outside it.
 @torch.no_grad()
 def answer(policy: Policy, queries: Sequence[Query], parses: Sequence[syntax.Parse] = ()) -> list[Prediction]:
     """The SSVG head parses the expressions itself, unless it is given their `parses`."""
@@ -53,7 +54,10 @@ def answer(policy: Policy, queries: Sequence[Query], parses: Sequence[syntax.Par
 def _outline(policy: Policy, reading: Reading) -> list[Prediction]:
     """A contour in every box of each query's answers."""
     lap("grounding")
-    paths, predictions = (path for wanted in turns(reading) for path in _paths(policy, reading, wanted)), []
+    paths, predictions = (
+        (path for wanted in turns(policy.vlim, reading) for path in _paths(policy, reading, wanted)),
+        [],
+    )
     for query in reading.packed.queries:
         boxes = np.concatenate([answers.to_boxes(answer) for answer in query.answers])
         own = [next(paths) for _ in boxes]

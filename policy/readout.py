@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from contour_rl.data.answers import BOX_LENGTH, box_count, to_boxes
-from contour_rl.policy.seating import padded_rows
+from contour_rl.policy.seating import ALIGNMENT, padded_rows
 from contour_rl.policy.transfer import upload
 from contour_rl.policy.views import View
 from contour_rl.policy.vlim import Reading, Vlim
 
 RINGS_AT_ONCE = 384
 """A query is never split, so there may be that many more."""
+CPU_STATES_AT_ONCE = 800_000
+"""Numbers in the action decoder's states. Past this, a CPU gains nothing from a larger batch and loses its cache."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,15 @@ class Readout:
     """[instances, most boxes]: the instances of the same answer, the instance itself among them, then -1."""
 
 
-def turns(reading: Reading) -> list[np.ndarray]:
-    """Masks that cut the queries into runs with a bounded number of instances, for memory."""
-    turn = box_counts(reading).cumsum() // RINGS_AT_ONCE
-    return [turn == number for number in np.unique(turn)]
+def turns(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | None = None) -> list[np.ndarray]:
+    """Masks that cut the `wanted` queries, or all, into runs with a bounded number of instances, for memory."""
+    sizes, at_once = vlim.config.contour, RINGS_AT_ONCE
+    if vlim.device.type == "cpu":
+        at_once = min(at_once, max(1, CPU_STATES_AT_ONCE // (sizes.max_vertices * sizes.width)))
+    chosen = np.ones(len(reading.packed.queries), bool) if wanted is None else np.array(wanted)
+    counts = box_counts(reading) * chosen
+    turn = (counts.cumsum() - counts) // at_once
+    return [chosen & (turn == number) for number in np.unique(turn[chosen])]
 
 
 def box_counts(reading: Reading) -> np.ndarray:
@@ -69,8 +76,11 @@ def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | np.ndarray |
             boxes.append(to_boxes(answer))
     rows, counts = np.unique(np.take(packed.rows, query_of), return_counts=True)
     views = [packed.views[row] for row in rows]
+    word_rows, sibling_rows = padded_rows(packed.expression_places), padded_rows(siblings)
+    if device.type == "cuda":
+        word_rows, sibling_rows = _aligned(word_rows), _aligned(sibling_rows, vlim.config.contour.roi_side**2)
     words, box_places, query_index, sibling_index = upload(
-        device, padded_rows(packed.expression_places), np.array(places), np.array(query_of), padded_rows(siblings)
+        device, word_rows, np.array(places), np.array(query_of), sibling_rows
     )
     return Readout(
         views=views,
@@ -87,3 +97,8 @@ def read_out(vlim: Vlim, reading: Reading, wanted: Sequence[bool] | np.ndarray |
         query_of=query_index,
         siblings=sibling_index,
     )
+
+
+def _aligned(rows: np.ndarray, other_keys: int = 0) -> np.ndarray:
+    """Pad rows that attention reads, after `other_keys`. On a GPU, unaligned lengths are compiled for separately."""
+    return np.pad(rows, [(0, 0), (0, -(other_keys + rows.shape[1]) % ALIGNMENT)], constant_values=-1)

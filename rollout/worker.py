@@ -60,21 +60,23 @@ class RolloutWorker(Inspectable):
         """The whole chunk at once, until that has run out of memory. Each time that it does, the parts are halved."""
         groups: list[Group] = []
         views: list[View] = []
+        freed = False
         while len(groups) < len(chunk.samples):
             samples = chunk.samples[len(groups) : len(groups) + self._groups_at_once]
             try:
                 generated = self.generate(Chunk(chunk.step, chunk.first_slot + len(groups), samples))
             except torch.OutOfMemoryError:
-                if len(samples) == 1:
+                if freed and len(samples) == 1:
                     raise
             else:
                 groups += generated.groups
                 views += generated.views
                 del generated
                 continue
-            self._groups_at_once = len(samples) // 2
+            self._groups_at_once = max(1, len(samples) // 2)
             logger.warning("The GPU ran out of memory. Rolling out %d groups at a time.", self._groups_at_once)
             self.policy.free_memory()
+            freed = True
         return groups, views
 
     @torch.no_grad()
@@ -95,7 +97,7 @@ class RolloutWorker(Inspectable):
             queries = [replace(query, answers=own) for query, own in zip(queries, answers, strict=True)]
             reading = drawn.read(queries)
             lap("sampling")
-            contours = [own for wanted in turns(reading) for own in self._evolve(reading, wanted, rngs)]
+            contours = [own for wanted in turns(vlim, reading) for own in self._evolve(reading, wanted, rngs)]
         lengths = [len(decisions(answer)) for own in answers for answer in own]
         log_probs = iter(np.split(reading.log_probs.cpu().numpy(), np.cumsum(lengths)))
         groups = [

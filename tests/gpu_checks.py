@@ -29,6 +29,7 @@ from contour_rl.learner.memory import default_budget
 from contour_rl.policy.acceleration import accelerate
 from contour_rl.policy.checkpoint import load_policy
 from contour_rl.policy.graphs import CudaGraphs
+from contour_rl.policy.inference import answer
 from contour_rl.policy.packing import Query
 from contour_rl.policy.sync import flatten_weights
 from contour_rl.reward.config import ScoringConfig
@@ -203,6 +204,16 @@ def answers_that_all_refuse_need_no_pass():
     queries = [Query(*vlim.look([SAMPLES[0].photo]), "a star", [REFUSAL])]
     found, expected = vlim.read_answers(vlim.prefill(queries), queries, 1.0), vlim(queries)
     torch.testing.assert_close(found.log_probs.cpu(), expected.log_probs.cpu())
+
+
+@check
+def a_prediction_under_inference_mode_leaves_the_graphs_usable_outside_it():
+    policy = on_gpu()
+    queries = [Query(*policy.vlim.look([SAMPLES[0].photo]), SAMPLES[0].expression)]
+    with torch.inference_mode():
+        (first,) = answer(policy, queries)
+    assert len(first.boxes)
+    np.testing.assert_array_equal(answer(policy, queries)[0].boxes, first.boxes)
 
 
 @check

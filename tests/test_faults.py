@@ -27,7 +27,23 @@ def saved(out):
     return sorted(int(path.name.removeprefix("step-")) for path in out.glob("checkpoints/step-*"))
 
 
-def test_a_run_that_loses_each_kind_of_worker_and_then_its_driver_ends_as_one_unbroken(short_run, unbroken, tmp_path):
+@pytest.fixture(scope="module")
+def unbroken_on_ray(short_run, tmp_path_factory):
+    run(*short_run, f"out={(out := tmp_path_factory.mktemp('unbroken_on_ray'))}")
+    return out
+
+
+def test_a_rollout_worker_of_its_own_changes_a_run_by_rounding_alone(unbroken_on_ray, unbroken):
+    """A rank that does its own rollouts learns from the prefix that it kept, which is packed in another order."""
+    assert batches(unbroken_on_ray) == batches(unbroken)
+    for apart, together in list(zip(rows(unbroken_on_ray), rows(unbroken), strict=True))[:3]:
+        for name in ("reward/mean", "grad_norm/vlim", "grad_norm/head"):
+            assert apart[name] == pytest.approx(together[name], rel=1e-3)
+
+
+def test_a_run_that_loses_each_kind_of_worker_and_then_its_driver_ends_as_one_unbroken(
+    short_run, unbroken_on_ray, tmp_path
+):
     with Running(*short_run, f"out={tmp_path}", "cluster.timeout_seconds=8") as job:
         harms = [("Rollout worker 0", signal.SIGKILL), ("Reward worker 0", signal.SIGKILL)]
         harms += [("Reward worker 0", signal.SIGSTOP), ("Learner rank 0", signal.SIGKILL)]
@@ -41,19 +57,19 @@ def test_a_run_that_loses_each_kind_of_worker_and_then_its_driver_ends_as_one_un
             assert line in job.said
     left = psutil.wait_procs(family, 15)[1]  # Ray's two agents take a minute to give up on it.
     assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
-    run(*short_run, f"out={tmp_path}", NO_RAY)
-    assert_same_run(tmp_path, unbroken)
+    run(*short_run, f"out={tmp_path}")
+    assert_same_run(tmp_path, unbroken_on_ray)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("worker", ["Rollout worker 0", "Learner rank 0"])
-def test_a_hung_worker_is_replaced(short_run, unbroken, tmp_path, worker):
+def test_a_hung_worker_is_replaced(short_run, unbroken_on_ray, tmp_path, worker):
     with Running(*short_run, f"out={tmp_path}", "cluster.timeout_seconds=8") as job:
         job.until_step(tmp_path, 6)
         job.signal(worker, signal.SIGSTOP)
         assert job.status() == 0
         assert f"{worker.lower()} has finished nothing for 8 s" in job.said
-    assert_same_run(tmp_path, unbroken)
+    assert_same_run(tmp_path, unbroken_on_ray)
 
 
 def test_running_ahead_trains_every_group_once_even_when_workers_die(short_run, unbroken, tmp_path):

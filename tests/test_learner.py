@@ -11,6 +11,7 @@ from support import as_batch, loss_of, mixed_samples, needs_spacy, rollout_worke
 from contour_rl.data.records import Chunk
 from contour_rl.data.sample import photo_runs
 from contour_rl.data.tally import Tally
+from contour_rl.learner import engine
 from contour_rl.learner.batching import micro_batches
 from contour_rl.learner.config import GrpoConfig, LearnerConfig
 from contour_rl.learner.engine import join
@@ -23,6 +24,7 @@ from contour_rl.sft.ssvg import Ssvg
 MAX_NORM = 0.05
 CASES = ["stage 1", "stage 2", "stage 3", "one photo has a signal", "one rank has no contours", "no signal"]
 CASES += [] if needs_spacy.args[0] else ["ssvg"]
+BUCKETS = ["smaller than both branches", "between them"]
 
 
 def config_of(budget=1, **settings):
@@ -119,6 +121,10 @@ def _rank_main(rank, folder):
     results["muon"] = three_steps(folder, muon=True)
     results["skipping"] = with_a_bad_step(bad=rank == 1)
     results["three steps"] = three_steps(folder)
+    branches = sorted(sum(map(torch.numel, weights)) for weights in objective_of("stage 3").branches().values())
+    for size, bucket in zip(BUCKETS, (branches[0] // 2, sum(branches) // 2), strict=True):
+        engine.BUCKET = bucket
+        results[size] = deepspeed_step("stage 3", budget=1)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -135,6 +141,12 @@ def test_two_ranks_match_plain_pytorch_even_when_one_has_nothing_to_learn(two_ra
     first, second = (results[case] for results in two_ranks[1])
     assert all(torch.equal(first[1][name], second[1][name]) for name in first[1])
     assert_matches_plain_pytorch(case, *first)
+
+
+@pytest.mark.parametrize("bucket", BUCKETS)
+def test_two_ranks_match_plain_pytorch_when_a_branch_is_larger_than_zeros_bucket(two_ranks, bucket):
+    """So it is at the paper's size, and DeepSpeed reduces such a parameter in another way."""
+    assert_matches_plain_pytorch("stage 3", *two_ranks[1][0][bucket])
 
 
 def test_a_checkpoint_of_two_ranks_carries_on_with_one(two_ranks, one_rank):

@@ -71,6 +71,13 @@ def test_vllm_is_the_default_only_where_rollouts_have_their_own_gpu():
     assert plan(2, "precision=fp32").engine == "torch"
 
 
+@needs_vllm
+def test_vllm_is_not_the_default_without_a_c_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert plan(2).engine == "torch"
+
+
 def test_slurms_allocation_is_respected(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "500")
