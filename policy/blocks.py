@@ -4,7 +4,7 @@ Its own forward pass takes twice the operations. The parts before and after atte
 their shapes depend on the number of tokens alone, and so each is compiled once for all blocks and batches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,22 +55,16 @@ def run_block(
 
 def before_attention(block: Any, lora: Lora | None, states: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
     """The rotated queries and keys, and the values, each [tokens, heads, head width]."""
-    projected = _project(projections(block)[0], lora, rms_norm(block.input_layernorm, states))
+    projected = _project_result(projections(block)[0], lora, rms_norm, block.input_layernorm, states)
     query, key, value = (part.unflatten(1, (-1, block.self_attn.head_dim)) for part in projected)
     return rotary.rotate(query), rotary.rotate(key), value
 
 
 def after_attention(block: Any, lora: BlockLora, states: Tensor, attended: Tensor) -> Tensor:
     _, output_layers, gate_up_layers, down_layers = projections(block)
-    states = states + _project(output_layers, lora.output, attended)[0]
-    gate, up = _project(gate_up_layers, lora.gate_up, rms_norm(block.post_attention_layernorm, states))
-    gating = block.mlp.act_fn, gate, up, lora.down
-    if states.device.type == "cpu" and gate.requires_grad:
-        # Its products are a quarter of a block's activations. On a GPU, the compiler decides whether to keep them.
-        hidden, low_rank = checkpoint(_gate, *gating, use_reentrant=False, preserve_rng_state=False)
-    else:
-        hidden, low_rank = _gate(*gating)
-    return states + _base_plus_lora(down_layers, lora.down, hidden, low_rank)[0]
+    states = states + _project(output_layers, lora.output, attended, _low_rank(lora.output, attended))[0]
+    gate, up = _project_result(gate_up_layers, lora.gate_up, rms_norm, block.post_attention_layernorm, states)
+    return states + _project_result(down_layers, lora.down, _gated, block.mlp.act_fn, gate, up)[0]
 
 
 def rms_norm(layer: Any, states: Tensor) -> Tensor:
@@ -81,20 +75,33 @@ def rms_norm(layer: Any, states: Tensor) -> Tensor:
     return states * (squares / states.shape[-1] + layer.variance_epsilon).rsqrt().to(states.dtype) * layer.weight
 
 
-def _gate(activation: Any, gate: Tensor, up: Tensor, lora: Lora | None) -> tuple[Tensor, Tensor | None]:
-    hidden = activation(gate) * up
-    return hidden, _low_rank(lora, hidden)
+def _gated(activation: Any, gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
 
 
-def _project(layers: Sequence[Any], lora: Lora | None, states: Tensor) -> list[Tensor]:
-    return _base_plus_lora(layers, lora, states, _low_rank(lora, states))
+def _project_result(
+    layers: Sequence[Any], lora: Lora | None, function: Callable[..., Tensor], *args: Any
+) -> list[Tensor]:
+    """Project the result of a cheap, elementwise `function`.
+
+    LoRA's gradient needs that result. A CPU computes it again, which saves a third of a block's activations. On a GPU
+    the compiler makes that choice.
+    """
+
+    def inputs(*args: Any) -> tuple[Tensor, Tensor | None]:
+        states = function(*args)
+        return states, _low_rank(lora, states)
+
+    if args[-1].device.type == "cpu" and args[-1].requires_grad:
+        return _project(layers, lora, *checkpoint(inputs, *args, use_reentrant=False, preserve_rng_state=False))
+    return _project(layers, lora, *inputs(*args))
 
 
 def _low_rank(lora: Lora | None, states: Tensor) -> Tensor | None:
     return None if lora is None else F.linear(states, lora.down)
 
 
-def _base_plus_lora(layers: Sequence[Any], lora: Lora | None, states: Tensor, low_rank: Tensor | None) -> list[Tensor]:
+def _project(layers: Sequence[Any], lora: Lora | None, states: Tensor, low_rank: Tensor | None) -> list[Tensor]:
     bases = [getattr(layer, "base_layer", layer) for layer in layers]
     outputs = [F.linear(states, base.weight, base.bias) for base in bases]
     if lora is None or low_rank is None:
