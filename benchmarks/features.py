@@ -90,6 +90,25 @@ def training(size: str, folder: Path) -> None:
         subprocess.run([*COMMAND, "bench", "--size", size, *case], check=True)
 
 
+def neighbour(size: str, folder: Path) -> None:
+    """Stage III beside one program that keeps a core busy."""
+
+    def ms_per_group() -> float:
+        return json.loads(subprocess.check_output([*COMMAND, "bench", "--size", size, "--json"]))["ms_per_group"]
+
+    if torch.cuda.is_available():
+        return
+    alone = ms_per_group()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            beside = ms_per_group()
+        finally:
+            busy.kill()
+    print(
+        f"== ms a group: {alone:.0f} alone, {beside:.0f} beside a busy program, or {beside / alone:.2f} times as long"
+    )
+
+
 def sft_rate(size: str, data: Dataset, steps: int, *more: str) -> float:
     with tempfile.TemporaryDirectory() as out:
         settings = {
@@ -185,7 +204,8 @@ def start(size: str, folder: Path) -> None:
 
 
 FEATURES = {
-    run.__name__: run for run in (training, reward, supervised, evaluation, predict, checkpoint, files, start, capped)
+    run.__name__: run
+    for run in (training, neighbour, reward, supervised, evaluation, predict, checkpoint, files, start, capped)
 }
 
 
