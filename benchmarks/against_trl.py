@@ -8,6 +8,7 @@ runs the tower, and evolves and scores the contours. Both run in the precision t
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -93,13 +94,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=["small", "paper"], default="small")
     parser.add_argument("--groups", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=3, help="the first warms up")
+    parser.add_argument("--steps", type=int, default=5, help="those that are timed, after a warm-up")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's, in rollouts")
     options = parser.parse_args()
     command = [sys.executable, "-m", "contour_rl.scripts.cli", "bench", "--size", options.size, "--json"]
-    command += [f"groups_per_step={options.groups}", f"steps={options.steps}", "learner.head_rate=0"]
-    ours = json.loads(subprocess.check_output(command))["ms_per_group"]
-    theirs = trl_ms_per_group(options.size, options.groups, options.steps, options.micro_batch)
+    steps = math.ceil(1.5 * options.steps)  # bench leaves out the first third.
+    command += [f"groups_per_step={options.groups}", f"steps={steps}", "learner.head_rate=0"]
+    found = json.loads(subprocess.check_output(command))
+    ours = found["ms_per_group"]
+    theirs = trl_ms_per_group(options.size, options.groups, options.steps + 1, options.micro_batch)
+    print(f"== timed steps: contour-rl {found['timed_steps']}, TRL {options.steps}")
     print(f"== ms a group: contour-rl {ours:.0f}, TRL {theirs:.0f}, which is {theirs / ours:.1f} times as long")
 
 

@@ -3,8 +3,8 @@
     python benchmarks/controller.py --rollout-workers 32 --groups 512
     python benchmarks/controller.py --rollout-workers 4 --groups 16 --per-photo 1 --steps 60 --sync
 
-The loop, the sampler, the data set, Ray and its placement are real. So are the photos that go to the workers, and a
-buffer of the weights' size that goes from the learner to each rollout worker. Copies to and from a GPU are sleeps.
+The loop, the sampler, the data set, Ray and its placement are real. So are the photos that go to the workers, and
+buffers of the weights' size that go from the ranks to each rollout worker. Copies to and from a GPU are sleeps.
 The groups that workers would hand each other are left out, since on a cluster they do not pass through the controller.
 """
 
@@ -36,8 +36,8 @@ from contour_rl.scripts.configs import load_config
 ROLLOUT_MS = {1: 4.0 + 52 + 11.5 + 2 * 6.8, 4: 1.0 + 52 + 4.9 + 2 * 2.8}
 UPDATE_MS = {1: 11.5 + 28.3 + 19.5, 4: 4.9 + 13.1 + 8.5}
 REWARD_MS = 8
-WEIGHT_BYTES = 190_000_000
-"""Of the flat buffer at the paper's size, in bf16."""
+WEIGHT_BYTES = 205_238_052
+"""Of the flat buffers at the paper's size, in bf16."""
 DOWNLOAD_BYTES_PER_SECOND, UPLOAD_BYTES_PER_SECOND = 25e9, 10e9
 """Assumed, over PCIe. The download is into pinned memory, and the upload is from Ray's pageable memory."""
 PAGE = 4096
@@ -82,16 +82,16 @@ class Sleeper:
         (tally := Tally()).add("learner/skipped", 0)
         return tally
 
-    def weights(self) -> np.ndarray:
+    def weights(self, shard: int, shards: int) -> np.ndarray:
         if self.buffer is None:
-            self.buffer = np.ones(self.case.weight_bytes, np.uint8)
+            self.buffer = np.array_split(np.ones(self.case.weight_bytes, np.uint8), shards)[shard].copy()
         time.sleep(self.buffer.nbytes / DOWNLOAD_BYTES_PER_SECOND)
         return self.buffer
 
-    def load(self, version: int, buffer: np.ndarray) -> None:
-        assert buffer.nbytes == self.case.weight_bytes
-        assert buffer[::PAGE].all()  # Every page is mapped, as for a real upload.
-        time.sleep(buffer.nbytes / UPLOAD_BYTES_PER_SECOND)
+    def load(self, version: int, *shards: np.ndarray) -> None:
+        assert sum(shard.nbytes for shard in shards) == self.case.weight_bytes
+        assert all(shard[::PAGE].all() for shard in shards)  # Every page is mapped, as for a real upload.
+        time.sleep(self.case.weight_bytes / UPLOAD_BYTES_PER_SECOND)
 
     def check(self, *_: Any) -> float:
         return 0.0

@@ -33,7 +33,7 @@ class ColocatedMember(Member):
         self._views: dict[KeptViews, list[View]] = {}
         self._prefixes = KeptPrefixes()
 
-    def load(self, version: int, weights: None) -> None:
+    def load(self, version: int) -> None:
         self.rollouts.version = version
 
     def roll_out(self, chunk: Chunk) -> tuple[list[Group], list[View] | KeptViews]:

@@ -58,7 +58,8 @@ class RunConfig(Settings):
     out: Location
     steps: PositiveInt
     model: str = Field(min_length=1)
-    """The [model](models.md) to start from: a folder, a hub name, `TOWER+LANGUAGE`, `tiny` or `tiny-untrained`."""
+    """The [model](models.md) to start from: a folder, a hub name, `TOWER+LANGUAGE`, `tiny` or `tiny-untrained`. A hub
+    name may be pinned as `NAME@REVISION`."""
     data: Location | None = None
     """A data set. Without one, the demo's scenes are generated into the run folder."""
     mix: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default={})

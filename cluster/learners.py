@@ -1,7 +1,7 @@
 """The learner's ranks, addressed as one."""
 
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from contour_rl.data.records import Prediction
 from contour_rl.data.sample import Sample
 from contour_rl.data.tally import Tally
 from contour_rl.evaluation.metrics import Metrics, summarise
+
+MAX_SENDERS = 4
+"""Of weights. More would cost the driver more time than they save."""
 
 
 class Learners:
@@ -35,21 +38,21 @@ class Learners:
     def await_start(self) -> None:
         self.hosts.wait(self._starting, starting=True)
 
-    def update(self, step: int, chunks: Sequence[Any], meanwhile: Callable[[list[Call]], None] | None = None) -> Tally:
-        """The chunks are dealt out, so each travels to one rank alone. `meanwhile` returns when a call has ended."""
+    def start_update(self, step: int, chunks: Sequence[Any]) -> list[Call]:
+        """The chunks are dealt out, so each travels to one rank alone."""
         shares = (list(chunks[rank :: len(self.ranks)]) for rank in range(len(self.ranks)))
-        calls = [
-            self.hosts.call(worker, "update", step, share) for worker, share in zip(self.ranks, shares, strict=True)
-        ]
-        if meanwhile:
-            meanwhile(calls)
+        return [self.hosts.call(rank, "update", step, share) for rank, share in zip(self.ranks, shares, strict=True)]
+
+    def finish_update(self, calls: Sequence[Call]) -> Tally:
         tally = Tally(self.hosts.results(calls))
         for call in calls:
             self._meter.charge("learner", call)
         return tally
 
-    def weights(self) -> Call:
-        return self.hosts.call(self.ranks[0], "weights")
+    def weights(self) -> list[Call]:
+        """Every rank has them all. Several send a shard each, since all ranks wait for the one that takes longest."""
+        senders = self.ranks[:MAX_SENDERS]
+        return [self.hosts.call(rank, "weights", shard, len(senders)) for shard, rank in enumerate(senders)]
 
     def evaluate(self, batches: Iterable[list[Sample]]) -> Metrics:
         return summarise([outcome for *_, outcome in judged(self.hosts, self.ranks, batches)])

@@ -42,11 +42,14 @@ def train(config: TrainRun, *, check: bool = False, kind: type[Run] = Run) -> Su
 
         for step in run.steps(learners, plan):
             referee.consider_swaps(step)
-            for ahead in pipeline.due(step):
-                pipeline.roll_out(ahead, run.sample(ahead))
+            pipeline.roll_out(step)
             chunks, reports = pipeline.scored(step)
-            tally = learners.update(step, chunks, meanwhile=pipeline.attend)
+            updating = learners.start_update(step, chunks)
             pipeline.publish(step)
+            if plan.staleness and not plan.ranks_roll_out:
+                pipeline.roll_out(step + 1)  # Queued now, so that the new weights need not wait for the driver.
+            pipeline.attend(updating)
+            tally = learners.finish_update(updating)
             referee.review(reports, tally)
         run.finish(learners)
         if check:
@@ -78,7 +81,7 @@ def sft(config: SftRun, *, check: bool = False, kind: type[Run] = Run) -> Summar
         for step in run.steps(learners, plan):
             samples = run.sample(step)
             chunks = [Chunk(step, slots[0], samples[slots[0] : slots[-1] + 1]) for slots in photo_runs(samples)]
-            run.record(learners.update(step, chunks))
+            run.record(learners.finish_update(learners.start_update(step, chunks)))
             run.meter.count(expressions=len(samples))
         run.finish(learners)
         if check:

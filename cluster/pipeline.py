@@ -16,7 +16,6 @@ from contour_rl.cluster.rewards import RewardHistory
 from contour_rl.cluster.run import Run
 from contour_rl.cluster.starting_model import StartingModel
 from contour_rl.data.records import Chunk, Failure, Report, Score
-from contour_rl.data.sample import Sample
 from contour_rl.monitor.terminal import say
 from contour_rl.reward.spec import Reward
 
@@ -47,8 +46,9 @@ class Pipeline:
         """The workers start in the background."""
         self.hosts, self.config, self.plan, self.rewards = hosts, config, plan, rewards
         self._model, self._meter, self._note_failure = run.model, run.meter, run.note_failure
+        self._sample = run.sample
         self._syncing: list[Call] = []
-        self._exporting: Call | None = None
+        self._exporting: list[Call] = []
         self._learners, self._verifier = learners, verifier
         rolling = [] if plan.ranks_roll_out else list(map(self._hire_rollout_worker, range(len(plan.rollouts))))
         scoring = list(map(self._hire_reward_worker, range(len(plan.rewards))))
@@ -62,23 +62,21 @@ class Pipeline:
         self.hosts.wait(self._starting, starting=True)
 
     def publish(self, version: int) -> None:
-        """Each worker takes the weights up after the chunks that it has been given. The driver does not wait."""
-        self._published = version, None
-        if not self.plan.ranks_roll_out:
-            self._exporting = self._learners.weights()
-            self._syncing.append(self._exporting)
-            self._published = version, self._exporting.outputs[0]
+        """The ranks send the weights after any update that is under way, and each worker takes them up after the
+        chunks that it has been given. The driver does not wait."""
+        self._exporting = [] if self.plan.ranks_roll_out else self._learners.weights()
+        self._published = version, *(call.outputs[0] for call in self._exporting)
+        self._syncing += self._exporting
         self._syncing += [self.hosts.call(worker, "load", *self._published) for worker in self.rollout_workers]
 
-    def due(self, step: int) -> list[int]:
-        """The steps that may be rolled out now that `step` is next, and have not been."""
-        ahead = range(step, min(step + self.plan.staleness, self.config.steps) + 1)
-        return [later for later in ahead if later not in self._jobs]
-
-    def roll_out(self, step: int, samples: list[Sample]) -> None:
+    def roll_out(self, next_step: int) -> None:
+        """Queue the chunks of that step, and of those that may run ahead of it, unless they are on their way."""
         size = self.plan.groups_per_chunk
-        chunks = (Chunk(step, slot, samples[slot : slot + size]) for slot in range(0, len(samples), size))
-        self._jobs[step] = [Job(chunk, self._roll(chunk)) for chunk in chunks]
+        for step in range(next_step, min(next_step + self.plan.staleness, self.config.steps) + 1):
+            if step not in self._jobs:
+                samples = self._sample(step)
+                chunks = (Chunk(step, slot, samples[slot : slot + size]) for slot in range(0, len(samples), size))
+                self._jobs[step] = [Job(chunk, self._roll(chunk)) for chunk in chunks]
 
     def scored(self, step: int) -> tuple[list[tuple[Any, ...]], list[Report]]:
         """The groups, views and scores of each of the step's chunks, which stay where they were made; and reports."""
@@ -161,8 +159,7 @@ class Pipeline:
         """A failure of the replacement, or the loss of a rank or a node, is the caller's to handle."""
         if old in self._learners.ranks:
             raise cause
-        if self._exporting is not None:  # A rank that fails to send its weights takes their receivers with it.
-            self.hosts.wait([self._exporting])
+        self.hosts.wait(self._exporting)  # A rank that fails to send its weights takes their receivers with it.
         self.hosts.dismiss(old)
         self._note_failure(cause)
         say(f"Replacing {old.name}, and redoing its work.")

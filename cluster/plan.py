@@ -11,7 +11,7 @@ from contour_rl.data.errors import UserError
 from contour_rl.data.toolchain import has_c_compiler
 
 GROUPS_PER_CHUNK = 16
-ROLLOUT_WORKERS_PER_REWARD_WORKER = 4
+ROLLOUT_WORKERS_PER_REWARD_WORKER = 2
 
 
 @dataclass(frozen=True)

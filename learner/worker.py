@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,7 +24,7 @@ from contour_rl.learner.engine import Engine
 from contour_rl.learner.memory import default_budget
 from contour_rl.policy.checkpoint import save_policy
 from contour_rl.policy.model import Policy
-from contour_rl.policy.sync import FlatWeights, flatten_weights
+from contour_rl.policy.sync import FlatWeights, WeightShards
 from contour_rl.policy.tensors import save_tensors
 
 STATE = "state.safetensors"
@@ -73,6 +74,7 @@ class Learner:
         """The most tokens in a micro-batch."""
         self.last_tokens = 0
         """Those of the micro-batch that was begun last."""
+        self._weight_shards = cache(partial(WeightShards, self.policy))
 
     def update(self, step: int, batch: Any) -> Tally:
         tally = Tally()
@@ -115,8 +117,8 @@ class Learner:
         branch = self.policy.vlim.prompter.branch
         return sum(map(self._photo_tokens, photos.values())) + sum(len(branch(text).ids) for _, text in expressions)
 
-    def weights(self) -> FlatWeights:
-        return flatten_weights(self.policy)
+    def weights(self, shard: int = 0, shards: int = 1) -> FlatWeights:
+        return self._weight_shards(shards).flatten(shard)
 
     def export(self, folder: Path) -> None:
         save_policy(self.policy, folder)

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import compress
 
 import numpy as np
@@ -20,7 +21,7 @@ from contour_rl.policy.inspection import Inspectable
 from contour_rl.policy.model import Policy
 from contour_rl.policy.packing import Query
 from contour_rl.policy.readout import box_counts, read_out, turns
-from contour_rl.policy.sync import FlatWeights, load_flat_weights
+from contour_rl.policy.sync import FlatWeights, WeightShards
 from contour_rl.policy.transfer import download
 from contour_rl.policy.views import View, to_host
 from contour_rl.policy.vlim import Prefix, Reading
@@ -43,9 +44,10 @@ class RolloutWorker(Inspectable):
         self.policy, self.engine, self.config, self.seed = policy, engine, config, seed
         self.version = 0
         self._groups_at_once = sys.maxsize
+        self._weight_shards = cache(partial(WeightShards, policy))
 
-    def load(self, version: int, weights: FlatWeights) -> None:
-        load_flat_weights(self.policy, weights)
+    def load(self, version: int, *shards: FlatWeights) -> None:
+        self._weight_shards(len(shards)).load(shards)
         self.engine.refresh()
         self.version = version
 

@@ -63,7 +63,7 @@ def rank_of(policy, **settings):
 
 
 def rolled_out(rank, step=1, samples=SAMPLES):
-    rank.load(step - 1, None)
+    rank.load(step - 1)
     groups, views = rank.roll_out(Chunk(step, 0, samples))
     return [(groups, views, RewardWorker(ScoringConfig(), "vertex").score(groups))]
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import mixed_samples, needs_vllm, rollout_worker, shaken, tiny
+from support import mixed_samples, needs_vllm, rollout_worker, shaken, tiny, with_weights
 
 from contour_rl.data.records import Chunk
+from contour_rl.policy.sync import flatten_weights
 
 pytestmark = needs_vllm
 
@@ -23,7 +24,7 @@ def report(scratch, seed):
     policy.load_state_dict(shaken(policy.state_dict(), "mlp.down_proj", 0.02, seed))
     worker = rollout_worker("vllm", scratch, policy)
     weights, files = shaken(policy.tuned(), "lora_", 0.02, seed), set(scratch.rglob("*"))
-    worker.load(1, weights)
+    worker.load(1, flatten_weights(with_weights(tiny(), weights)))
     rollouts = worker.roll_out(Chunk(1, 0, mixed_samples()[:1]))[0][0].rollouts
 
     from vllm.compilation.caching import aot_compile_hash_factors

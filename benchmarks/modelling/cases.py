@@ -63,7 +63,7 @@ def rl_step(case: Case) -> Work:
         step = next(steps)
         groups, views = worker.roll_out(Chunk(step, 0, samples))
         metrics = worker.update(step, [(groups, views, scorer.score(groups))]).means()
-        worker.load(step, None)
+        worker.load(step)
         _require("groups", len(groups), len(samples))
         expected = {"signal/grounding": 1, "signal/contours": 1, "rollout/boxes": case.boxes, "learner/skipped": 0}
         for name, value in expected.items():
