@@ -67,7 +67,6 @@ def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(demo, 
 
 
 def test_ctrl_c_leaves_no_process_and_the_resumed_run_ends_as_one_never_stopped(demo, scenes, tmp_path):
-    """The run resumes with no Ray, so this also shows that the two ways of running are one loop."""
     arguments = ["train", "tiny", *settings(scenes, tmp_path)]
     with subprocess.Popen([*COMMAND, *arguments], start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
         while not (tmp_path / "metrics.jsonl").exists() or not (tmp_path / "metrics.jsonl").stat().st_size:
@@ -82,7 +81,7 @@ def test_ctrl_c_leaves_no_process_and_the_resumed_run_ends_as_one_never_stopped(
     stopped_at = len(rows(tmp_path))
     assert stopped_at < STEPS
 
-    assert f"from step {stopped_at}" in run(*arguments, "cluster.address=none").stderr
+    assert f"from step {stopped_at}" in run(*arguments).stderr
     assert [row["reward/mean"] for row in rows(tmp_path)] == [row["reward/mean"] for row in rows(demo[0])]
     torch.testing.assert_close(weights(tmp_path), weights(demo[0]), atol=0, rtol=0)
 
