@@ -54,7 +54,7 @@ def test_even_the_extreme_draws_of_an_untrained_model_follow_the_grammar():
     uniforms[:, 0], uniforms[:, 1] = 0, 1 - 2**-53
     drawn = [
         one.answer
-        for own in decoder.sample(vlim, queries_of(vlim, mixed_samples()[:2]), uniforms, 1).groups
+        for own in decoder.sample(vlim, vlim.prefill(queries_of(vlim, mixed_samples()[:2])), uniforms, 1).groups
         for one in own
     ]
     assert REFUSAL in drawn
@@ -66,7 +66,7 @@ def test_the_decoder_draws_from_the_distribution_that_it_reports():
     vlim, count = tiny().vlim, 600
     sample = next(sample for sample in mixed_samples() if sample.targets)
     uniforms = np.random.default_rng(0).random((1, count, answers.MAX_LENGTH))
-    (drawn,) = decoder.sample(vlim, queries_of(vlim, [sample]), uniforms, 0.7).groups
+    (drawn,) = decoder.sample(vlim, vlim.prefill(queries_of(vlim, [sample])), uniforms, 0.7).groups
     firsts = [one.answer[1] for one in drawn]
     for symbol in set(firsts):
         expected = count * np.exp(drawn[firsts.index(symbol)].log_probs[0])
